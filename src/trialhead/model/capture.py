@@ -18,11 +18,7 @@ def capture(value: Any, other: Callable[[Any], Any], depth: int = 0) -> Any:
     kind = type(value)
     if kind in SCALARS:
         return other(value) if kind is int and value.bit_length() > MAX_INTEGER_BITS else value
-    if depth > MAX_DEPTH:
-        raise ValueError(
-            f"A value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it. "
-            "Or pass an input with tune.with_parameters, and save an output in a checkpoint."
-        )
+    check_depth(depth)
     if kind is dict:
         return {_key(key, other): capture(item, other, depth + 1) for key, item in value.items()}
     if kind is list or kind is tuple:
@@ -41,6 +37,14 @@ def capture(value: Any, other: Callable[[Any], Any], depth: int = 0) -> Any:
     if isinstance(value, Mapping) and kind.__module__ == "collections":
         return capture(dict(value), other, depth)
     return other(value)
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"A value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it. "
+            "Or pass an input with tune.with_parameters, and save an output in a checkpoint."
+        )
 
 
 def is_plain(values: dict[Any, Any]) -> bool:
