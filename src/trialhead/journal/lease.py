@@ -1,7 +1,8 @@
 """One driver at a time.
 
 Each driver creates the next numbered lease file, with put-if-absent, and rewrites it as its heartbeat. The
-highest number holds the run. The file also says how long the journal is at least, which gives away a cut.
+highest number holds the run. The file also says how long the journal is at least, which gives away a cut,
+and how the driver ended if the journal could not take that.
 """
 
 from __future__ import annotations
@@ -9,21 +10,28 @@ from __future__ import annotations
 import logging
 import os
 import re
+import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from trialhead.journal.errors import LeaseLostError, RunBusyError
-from trialhead.journal.processes import birth_of, process_space
+from trialhead.journal.processes import Presence, birth_of, process_space
 from trialhead.model import layout
-from trialhead.storage import Storage
+from trialhead.model.events import DriverStarted, DriverStopped
+from trialhead.model.specs import Reason
+from trialhead.model.values import Values
+from trialhead.storage import Storage, StorageError, redact
+from trialhead.storage.local import LocalStorage
 from trialhead.storage.settings import seconds_from_environment
 
 LEASES = f"{layout.INTERNAL}/leases"
 TIMEOUT_VARIABLE = "TRIALHEAD_LEASE_TIMEOUT_S"
 DEFAULT_TIMEOUT_S = 30.0
 BEATS_PER_TIMEOUT = 10
+RESERVED_BYTES = 4096  # On a disk the file is padded to this, so that a full disk can't stop its rewriting.
 _NAME = re.compile(re.escape(LEASES) + r"/(\d{8})\.json")
 
 logger = logging.getLogger("trialhead.journal")
@@ -46,14 +54,18 @@ class Claim(msgspec.Struct, frozen=True):
     beat: float
     records: int = 0
     released: bool = False
+    since: float = 0.0
+    thread: tuple[int, str | None] | None = None  # Id and birth. It ends with the driver; a notebook goes on.
+    failure: dict[str, str] | None = None  # The storage error that ended the driver.
 
     def is_over(self, storage: Storage) -> bool:
         """Whether the holder is known to be gone, without waiting for its heartbeat."""
         if self.released:
             return True
-        return self.space == process_space() and (
-            birth_of(self.pid) not in (self.birth, "") or self._is_for_a_copy(storage)
-        )
+        if self.space != process_space():
+            return False
+        tasks = filter(None, [(self.pid, self.birth), self.thread])
+        return any(birth_of(id) not in (birth, "") for id, birth in tasks) or self._is_for_a_copy(storage)
 
     def _is_for_a_copy(self, storage: Storage) -> bool:
         theirs, ours = self.folder.partition(":"), _folder_identity(storage).partition(":")
@@ -80,9 +92,13 @@ def _read(storage: Storage, number: int) -> Claim | None:
         return None
 
 
-def latest_claim(storage: Storage) -> tuple[int, Claim | None]:
+def _numbers(storage: Storage) -> list[int]:
     matches = (_NAME.fullmatch(entry.path) for entry in storage.list(LEASES))
-    number = max((int(match[1]) for match in matches if match), default=0)
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def latest_claim(storage: Storage) -> tuple[int, Claim | None]:
+    number = max(_numbers(storage), default=0)
     return number, _read(storage, number) if number else None
 
 
@@ -98,29 +114,60 @@ def lease_holder(storage: Storage) -> Holder | None:
     return Holder(claim.host, claim.pid) if claim and is_live(claim, storage) else None
 
 
+def last_word(storage: Storage, started: DriverStarted) -> DriverStopped | None:
+    """How that driver ended, if storage failed so that only its lease could take that."""
+    for number in reversed(_numbers(storage)):
+        claim = _read(storage, number)
+        if claim and claim.since <= started.t:  # A later one may have had the same process id.
+            if claim.pid != started.pid or claim.failure is None:
+                return None
+            facts: Values = {"type": "StorageError", **claim.failure}
+            message = f"StorageError: {facts.pop('message')}"
+            return DriverStopped(claim.beat, "failed", Reason("error", message, facts))
+    return None
+
+
+def _described(error: StorageError) -> dict[str, str]:
+    """Short enough for the reserved bytes."""
+    described = {}
+    for name, size in {"message": 1400, "uri": 600, "error": 600, "kind": 20, "operation": 20}.items():
+        text = redact(str(error) if name == "message" else getattr(error, name)).encode(errors="replace")
+        described[name] = " ".join(text[:size].decode(errors="ignore").split())
+    return described
+
+
 class Lease:
-    """Takes the run, or raises `RunBusyError`."""
+    """Takes the run, or raises `RunBusyError`. It must be released."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         timeout_s = seconds_from_environment(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT_S, at_least=0.1)
         self.heartbeat_s = timeout_s / BEATS_PER_TIMEOUT
         storage.make_folder(LEASES)
-        pid = os.getpid()
+        self._presence = Presence()
+        try:
+            self._take(timeout_s)
+        except BaseException:
+            self._presence.end()
+            raise
+        self._successor = _path(self.number + 1)
+        self._successor_file = storage.uri_of(self._successor) if storage.local_root else None
+
+    def _take(self, timeout_s: float) -> None:
+        storage, pid, thread = self._storage, os.getpid(), (self._presence.id, self._presence.birth)
         me = (os.uname().nodename, pid, birth_of(pid), process_space(), _folder_identity(storage), timeout_s)
         while True:
             number, before = latest_claim(storage)
             if number:
                 self._outwait(number, before)
             self.number = number + 1
-            self._claim = Claim(*me, beat=time.time(), records=before.records if before else 0)
-            try:
-                storage.create(_path(self.number), msgspec.json.encode(self._claim))
-            except FileExistsError:
-                continue  # Another driver was quicker; the next turn names it.
-            break
-        self._successor = _path(self.number + 1)
-        self._successor_file = storage.uri_of(self._successor) if storage.local_root else None
+            now, records = time.time(), before.records if before else 0
+            self._claim = Claim(*me, beat=now, records=records, since=now, thread=thread)
+            with suppress(FileExistsError):  # Another driver was quicker; the next turn names it.
+                return storage.create(_path(self.number), self._encoded())
+
+    def _encoded(self) -> bytes:
+        return msgspec.json.encode(self._claim).ljust(RESERVED_BYTES if self._storage.local_root else 0)
 
     @property
     def records(self) -> int:
@@ -168,9 +215,46 @@ class Lease:
         who = f"process {claim.pid} on {claim.host}" if claim and number != self.number else "another driver"
         return LeaseLostError(self._storage.uri, f"{who} took it over")
 
-    def renew(self, records: int, release: bool = False) -> None:
+    def renew(self, records: int) -> None:
+        self._claim = msgspec.structs.replace(self._claim, beat=time.time(), records=records)
         self.confirm()
+        self._store()
+
+    def release(self, records: int, failure: StorageError | None = None) -> None:
+        """Frees the run whatever storage does. A disk that takes no writes is told once it does."""
         self._claim = msgspec.structs.replace(
-            self._claim, beat=time.time(), records=records, released=release
+            self._claim,
+            beat=time.time(),
+            records=records,
+            released=True,
+            failure=failure and _described(failure),
         )
-        self._storage.write(_path(self.number), msgspec.json.encode(self._claim))
+        if not self._tell_of_release() and self._storage.local_root:
+            threading.Thread(target=self._keep_telling, name="trialhead-lease", daemon=True).start()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Frees the run without a write: at once for this host, and for others after the timeout."""
+        self._presence.end()
+
+    def _tell_of_release(self) -> bool:
+        """Whether that is settled."""
+        try:
+            stored = _read(self._storage, self.number)
+            if stored and stored.since == self._claim.since:  # Its folder may be gone, or hold a new run.
+                self._store()
+        except OSError:
+            return False
+        return True
+
+    def _keep_telling(self) -> None:
+        while not self._tell_of_release():
+            time.sleep(self.heartbeat_s)
+
+    def _store(self) -> None:
+        try:
+            self._storage.write(_path(self.number), self._encoded())
+        except StorageError:
+            if not isinstance(self._storage, LocalStorage):
+                raise
+            self._storage.overwrite(_path(self.number), self._encoded())

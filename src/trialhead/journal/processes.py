@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+import time
 
 
 def process_space() -> str:
@@ -31,6 +33,29 @@ def birth_of(pid: int) -> str | None:
         return None if process.status() == psutil.STATUS_ZOMBIE else f"{process.create_time():.0f}"
     except psutil.Error:
         return "" if _exists(pid) else None
+
+
+class Presence:
+    """A thread that does nothing but exist, so that other processes on this host can see it end.
+
+    That takes no write, and so works when storage takes none. Only Linux shows threads: elsewhere, `id` is
+    the process's.
+    """
+
+    def __init__(self) -> None:
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._ended.wait, name="trialhead-lease", daemon=True)
+        self._thread.start()
+        self.id = (sys.platform == "linux" and self._thread.native_id) or os.getpid()
+        self.birth = birth_of(self.id)
+
+    def end(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        for _ in range(1000):  # `join` returns a moment before the kernel has removed the thread.
+            if self.id == os.getpid() or not birth_of(self.id):
+                return
+            time.sleep(0.0002)
 
 
 def _exists(pid: int) -> bool:

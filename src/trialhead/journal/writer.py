@@ -66,7 +66,7 @@ class JournalWriter:
             try:
                 self._history.notices.extend(filter(None, [set_damage_aside(storage, self._lease)]))
             except BaseException:
-                self._release()
+                self._lease.release(self._promise())
                 raise
         self._threads = [
             threading.Thread(target=self._guarded, args=(work,), name="trialhead-journal", daemon=True)
@@ -141,17 +141,25 @@ class JournalWriter:
         self._due.set()
         try:
             self._store()
-            for thread in self._threads:
-                thread.join()
-            self._sink.sync()
+            self._join_threads()
+            self._guarded(self._sink.sync)
+            self._raise_failure()
         finally:
-            self._sink.close()
-            if self._is_local or self._failure is None:  # Don't wait out an outage twice.
-                self._release()
+            self._release()
+
+    def _join_threads(self) -> None:
+        for thread in self._threads:
+            thread.join()
 
     def _release(self) -> None:
-        with suppress(StorageError, LeaseLostError):
-            self._lease.renew(self._promise(), release=True)
+        failure = self._failure if isinstance(self._failure, StorageError) else None
+        try:
+            if self._is_local or self._failure is None or (failure and failure.kind != "unavailable"):
+                self._join_threads()  # A heartbeat under way would undo the release.
+                self._lease.release(self._promise(), failure)
+        finally:  # An outage is not waited out twice.
+            self._lease.abandon()
+            self._sink.close()
 
     def _promise(self) -> int:
         return self._sink.synced if self._history.is_read else self._lease.records

@@ -76,6 +76,11 @@ class LocalStorage(Storage):
         with self._staged(path) as stream:
             stream.write(data)
 
+    def overwrite(self, path: str, data: bytes) -> None:
+        """Writes over a file of the same size. That needs no free space, but a reader may see a mix."""
+        with self.errors("write", path), open(self.uri_of(path), "r+b") as stream:
+            stream.write(data)
+
     def create(self, path: str, data: bytes) -> None:
         with self._staged(path, exclusive=True) as stream:
             stream.write(data)
