@@ -67,6 +67,7 @@ class Upload(Struct, frozen=True):
     ticket: int
     path: str
     wait: bool  # Some rank uploads synchronously, so all wait for the commit.
+    shared: bool = False  # Several ranks have files, so each sends `Claim` before it stores any.
 
 
 class Verdict(Struct, frozen=True):
@@ -101,6 +102,14 @@ class Arrive(Struct, frozen=True):
     pickles: dict[str, bytes] | None = None  # Of the opaque values in `metrics`, by digest.
     where: str = ""
     folder_name: str | None = None
+
+
+class Claim(Struct, frozen=True):
+    """What a rank wants to store in a folder. Answered with names to look at more closely, or its places."""
+
+    ticket: int
+    folder: str
+    files: dict[str, Any]
 
 
 class Stored(Struct, frozen=True):
