@@ -81,7 +81,7 @@ class Reports:
         else:
             self._conclude(report)
 
-    def on_stored(self, rank: int, call_id: int, message: m.Stored | m.Abandon) -> None:
+    def on_stored(self, rank: int, call_id: int, message: m.Claim | m.Stored | m.Abandon) -> None:
         report = next(r for r in self._queue if r.checkpoint and r.checkpoint.id == message.ticket)
         report.uploads_due -= 1
         if isinstance(message, m.Stored):
