@@ -114,7 +114,7 @@ class Gang:
         match message:
             case m.Arrive() | m.Collective():
                 self._on_arrival(Arrival(rank, call_id, message, self._run.reactor.now()))
-            case m.Stored() | m.Abandon():
+            case m.Claim() | m.Stored() | m.Abandon():
                 self.reports.on_stored(rank, call_id, message)
             case m.Ready(pid, host, ip):
                 self._services.launches.nodes_that_see_storage.add(self.slots[rank].node)
