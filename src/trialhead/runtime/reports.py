@@ -130,7 +130,7 @@ class Reports:
         if borrowed is not None and (lender := self._run.state.checkpoints[borrowed].job) != self._job.id:
             self._ledger.prune(self._run.state.jobs[lender])
         verdict = m.Verdict(go_on, self.save_wanted, report.checkpoint.path)
-        instead = None if report.predates_restart else self.instead_of_next_commit_reply
+        instead = None if report.predates_restart or not go_on else self.instead_of_next_commit_reply
         reply = instead or partial(self._answer, report.waiters, verdict)
         if report.checkpoint.by_user:  # The loop may write next into a folder that we are still deleting.
             reply = partial(self._ledger.after_removals, reply)

@@ -157,6 +157,7 @@ class Preempted(Struct, frozen=True):
     """This worker was sent SIGTERM by someone else, or its node is being drained."""
 
     deadline_ms: int | None = None  # When the node will go, if it has said.
+    by_sigterm: bool = False
 
 
 class ErrandDone(Struct, frozen=True):
