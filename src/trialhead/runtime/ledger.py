@@ -99,9 +99,11 @@ class Ledger:
     def prune(self, job: Job) -> None:
         for checkpoint, reason in retention.beyond_num_to_keep(self._state, job):
             self.delete(checkpoint, reason)
-        if self._state.spec.retention.keep_best_trials and job.status == "TERMINATED" and job.live is None:
+        if self._state.spec.retention.keep_best_trials and job.ended and job.live is None:
             holders = {**self._finished_holders, job.id: job}
-            self._finished_holders = {j.id: j for j in holders.values() if j.checkpoints and j.ended}
+            self._finished_holders = {
+                j.id: j for j in holders.values() if j.checkpoints and j.status == "TERMINATED"
+            }
             for checkpoint, reason in retention.beyond_best_trials(
                 self._state, self._finished_holders.values()
             ):
