@@ -71,6 +71,8 @@ def title_of(run: RunView) -> str:
     from trialhead.results.text import one_line
 
     name = one_line(run.name or run.storage.uri)
+    if len(sweeps := run.state.sweeps) > 1:
+        name += f" (sweep {run.state.only_sweep or len(sweeps)} of {len(sweeps)})"
     if run.outcome == "unknown":
         return f"{name}: a run of Ray Train"
     elapsed = format_duration(run.state.elapsed_s(time.time() if run.outcome == "running" else None))

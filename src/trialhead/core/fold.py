@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from trialhead.core.state import Attempt, Driver, Job, Row, RunState, Status, StoredCheckpoint
 from trialhead.model import events as ev
+from trialhead.model.layout import sweep_address
 from trialhead.model.specs import Reason
 
 _Step = TypeVar("_Step", bound=Callable[[RunState, Any], None])
 _STEPS: dict[type[ev.Event], Callable[[RunState, Any], None]] = {}
+_RESTORED_PATH_END = re.compile(r"""(?=['"], [^'"]*\)\.fit\(\)$)""")
 
 
 def apply(state: RunState, event: ev.Event) -> None:
-    _STEPS[type(event)](state, event)
-    if state.drivers:
-        state.drivers[-1].last_event_at = event.t
+    kind = type(event)
+    if kind is ev.RunCreated or kind is ev.SweepRestored:
+        _STEPS[kind](state, event)
+    elif not state.in_other_sweep:
+        _STEPS[kind](state, event)
+        if state.drivers:
+            state.drivers[-1].last_event_at = event.t
+    elif isinstance(event, ev.JobSubmitted):
+        state.earlier_folders.add(event.folder)
 
 
-def replay(events: Iterable[ev.Event]) -> RunState:
-    state = RunState()
+def replay(events: Iterable[ev.Event], only_sweep: int | None = None) -> RunState:
+    state = RunState(only_sweep=only_sweep)
     for event in events:
         apply(state, event)
     return state
@@ -58,15 +69,28 @@ def _own_latest(job: Job) -> int | None:
 
 @_on(ev.RunCreated)
 def _run_created(state: RunState, event: ev.RunCreated) -> None:
+    state.sweeps.append(event)
+    state.in_other_sweep = state.only_sweep not in (None, len(state.sweeps))
+    if state.in_other_sweep:
+        return
     if state.created is not None:
-        blank = RunState(earlier_folders=state.earlier_folders | {job.folder for job in state.jobs.values()})
+        folders = state.earlier_folders | {job.folder for job in state.jobs.values()}
+        blank = RunState(sweeps=state.sweeps, earlier_folders=folders)
         for name in RunState.__struct_fields__:
             setattr(state, name, getattr(blank, name))
     state.created = event
 
 
+@_on(ev.SweepRestored)
+def _sweep_restored(state: RunState, event: ev.SweepRestored) -> None:
+    state.in_other_sweep = state.created is None or state.created.run_id != event.run_id
+
+
 @_on(ev.DriverStarted)
 def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
+    if state.only_sweep is not None:  # The path that it recorded leads to whichever sweep is the newest.
+        call = _RESTORED_PATH_END.sub(sweep_address("", state.only_sweep), event.resume_call, count=1)
+        event = replace(event, resume_call=call)
     state.drivers.append(Driver(event, event.t))
     state.spec, state.nodes, state.search_ended = event.spec, event.nodes, None
     for job in (*state.pending.values(), *state.paused.values()):
@@ -116,6 +140,7 @@ def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
         event.request,
         submitted_at=event.t,
         queued_at=event.t,
+        suggestion=event.suggestion,
     )
     state.jobs[job.id] = state.pending[job.id] = job
     state.counts["PENDING"] = state.counts.get("PENDING", 0) + 1
@@ -140,6 +165,7 @@ def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
         event.resume_from,
         start_iteration=resumed.iteration if resumed else 0,
         start_total_s=resumed.total_s if resumed else 0.0,
+        config=job.config,
     )
     if source:
         source.last_seen_at = event.t
@@ -169,7 +195,7 @@ def _reported(state: RunState, event: ev.Reported) -> None:
         job.rewind_to = None
     attempt = job.attempts[-1]
     attempt.reports += 1
-    job.rows.append(Row(event, attempt, job.config))
+    job.rows.append(Row(event, attempt, attempt.config))
 
 
 @_on(ev.RunLinked)
@@ -307,7 +333,7 @@ def _withdraw(state: RunState, checkpoint: StoredCheckpoint, reason: Reason, t: 
 @_on(ev.CheckpointDeleting)
 def _checkpoint_deleting(state: RunState, event: ev.CheckpointDeleting) -> None:
     checkpoint = state.checkpoints[event.checkpoint]
-    checkpoint.state = "deleting"
+    checkpoint.state, checkpoint.traced = "deleting", event.traced
     _withdraw(state, checkpoint, event.reason, event.t)
 
 
@@ -315,7 +341,7 @@ def _checkpoint_deleting(state: RunState, event: ev.CheckpointDeleting) -> None:
 def _checkpoint_deleted(state: RunState, event: ev.CheckpointDeleted) -> None:
     checkpoint = state.checkpoints[event.checkpoint]
     if event.error is None:  # Otherwise the next driver tries again.
-        checkpoint.state, checkpoint.files = "deleted", ()
+        checkpoint.state, checkpoint.files, checkpoint.unconfirmed = "deleted", (), event.unconfirmed
 
 
 @_on(ev.CheckpointLost)

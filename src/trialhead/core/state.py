@@ -24,6 +24,7 @@ class Attempt(Struct, gc=False):
     resume_from: int | None
     start_iteration: int
     start_total_s: float
+    config: Values = {}  # What its workers were given.
     workers: dict[int, ev.WorkerReady] = {}
     reports: int = 0
     ended_at: float | None = None
@@ -37,7 +38,7 @@ class Row(Struct, gc=False):
 
     report: ev.Reported
     attempt: Attempt
-    config: Values  # As it was then; a scheduler may change it later.
+    config: Values  # Its attempt's.
     done: bool = False
 
 
@@ -59,6 +60,8 @@ class StoredCheckpoint(Struct, gc=False):
     last_seen_at: float | None = None
     gone_at: float | None = None
     reason: Reason | None = None  # Why it is gone.
+    traced: bool = False  # See `CheckpointDeleting`.
+    unconfirmed: bool = False  # See `CheckpointDeleted`.
 
     def metrics(self) -> Values:
         reported = self.row.report.metrics if self.row else {}
@@ -71,11 +74,12 @@ class Job(Struct, gc=False):
     name: str
     folder: str
     tag: str
-    config: Values
+    config: Values  # What its next attempt gets.
     varied: Values
     request: Request
     submitted_at: float
     queued_at: float
+    suggestion: Values | None = None  # From a searcher. The repeats of one config share it.
     status: Status = "PENDING"  # Follows the decision; the workers may take a moment longer to end.
     reason: Reason | None = None  # Why it ended, paused or went back to the queue.
     cancelled: bool = False  # The run ended before it ever started.
@@ -101,6 +105,11 @@ class Job(Struct, gc=False):
         return self.status in ("TERMINATED", "ERROR")
 
     @property
+    def result_config(self) -> Values:
+        """The config that made its latest report. A resume or a scheduler may have given it another since."""
+        return self.rows[-1].config if self.rows else self.config
+
+    @property
     def failure(self) -> Failure | None:
         """What made it fail, if it did."""
         return self.attempts[-1].failure if self.status == "ERROR" and self.attempts else None
@@ -123,7 +132,10 @@ class RunState(Struct):
     changes: list[ev.JobChanged | ev.JobRequeued | ev.JobPaused | ev.JobReopened] = []
     plugins: dict[str, Values] = {}
     search_ended: Reason | None = None
-    earlier_folders: set[str] = set()  # Of the jobs of earlier sweeps under this name.
+    sweeps: list[ev.RunCreated] = []  # All that ran under this name, oldest first.
+    only_sweep: int | None = None  # Which of them this state is of, from 1. None is the newest.
+    in_other_sweep: bool = False  # The journal's latest events are not this sweep's.
+    earlier_folders: set[str] = set()  # Of the jobs of the other sweeps.
     found_folders: set[str] = set()  # With files that aren't ours to overwrite or delete.
     # Indexes into `jobs`, in the order of arrival.
     pending: dict[str, Job] = {}

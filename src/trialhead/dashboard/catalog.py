@@ -13,6 +13,7 @@ from trialhead.dashboard.panels import NotFoundError
 from trialhead.journal import is_run, read_journal
 from trialhead.journal.lease import latest_claim
 from trialhead.model.errors import TrialheadError
+from trialhead.results.sweeps import locate_sweep
 from trialhead.storage import Storage, map_in_threads
 
 MAX_OPEN = 16
@@ -25,7 +26,7 @@ class Catalog:
 
     def __init__(self, root: Storage) -> None:
         self.root = root
-        self.is_single = is_run(root)
+        self.is_single = is_run(locate_sweep(root)[0])
         self._lock = threading.Lock()
         self._names: list[str] = [""] if self.is_single else []
         self._listed_at = -LIST_EVERY_S

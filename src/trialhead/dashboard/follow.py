@@ -19,6 +19,7 @@ from trialhead.model.values import Values, flatten
 from trialhead.results import RunView
 from trialhead.results.facts import gather
 from trialhead.results.leaderboard import Leaderboard
+from trialhead.results.sweeps import check_sweep_exists, locate_sweep
 from trialhead.storage import Storage
 
 MAX_METRICS = 500
@@ -29,31 +30,33 @@ class FollowedRun:
     """Not safe for threads: hold one lock around `catch_up` and whatever reads the state."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+        self.storage, self._sweep = locate_sweep(storage)
         self._read_from_start()
 
     def _read_from_start(self) -> None:
         self._reader = read_journal(self.storage, tolerant=True)
         self.epoch = secrets.token_hex(4)  # What a page has from another epoch no longer stands.
-        self.state = RunState()
-        self.view = RunView(self.state, self.storage, Objects(self.storage))
+        self.state = RunState(only_sweep=self._sweep)
+        objects = Objects(self.storage, self._reader.secrets, trusted=False, reveals=False)
+        self.view = RunView(self.state, self.storage, objects)
         self.board = Leaderboard(self.state)
         self.metrics: dict[str, None] = {}  # The numeric ones, in the order of their first report.
         self.with_episodes: dict[str, None] = {}  # Ids of the jobs that report sample episodes.
         self.revision = 0
         self._changed_at: dict[str, int] = {}  # Each job's last revision, oldest first.
         self._known_shapes: set[tuple[object, ...]] = set()
-        self._assumed_killed = False
+        self._assumed_killed = self._drives_other_sweep = False
         self._started_at = time.monotonic()
         self._driver, alive = self._look_at_lease()
         self._read_on(alive)
+        check_sweep_exists(self.state, self.storage)
 
     def catch_up(self) -> None:
         driver, alive = self._look_at_lease()
         if self.view.damage is not None:
             if time.monotonic() - self._started_at > RETRY_DAMAGED_S:
                 self._read_from_start()
-        elif driver != self._driver or (self._assumed_killed and alive):
+        elif driver != self._driver or (self._assumed_killed and alive and not self._drives_other_sweep):
             # It was restored or replaced, or its driver only slept.
             self._read_from_start()
         elif not self._assumed_killed:
@@ -73,8 +76,10 @@ class FollowedRun:
         try:
             for event in self._reader:
                 self._apply(event, changed)
+            self._drives_other_sweep = self.state.in_other_sweep
+            alive = alive and not self._drives_other_sweep
             if not alive and not (self.state.drivers and self.state.drivers[-1].stopped):
-                self._assumed_killed = True
+                self._assumed_killed, self.state.in_other_sweep = True, False
                 for event in events_after_a_kill(self.state):
                     self._apply(event, changed)
         finally:  # Storage may fail halfway, and the reader won't give those events again.
@@ -91,6 +96,8 @@ class FollowedRun:
 
     def _apply(self, event: ev.Event, changed: dict[str, None]) -> None:
         fold.apply(self.state, event)
+        if self.state.in_other_sweep:
+            return
         self.revision += 1
         if (job := getattr(event, "job", None)) is not None:
             changed[job] = None

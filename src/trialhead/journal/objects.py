@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+import os
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from trialhead.model import layout
 from trialhead.model.capture import capture, short_repr
-from trialhead.model.values import SCALARS, Array, Opaque
+from trialhead.model.secrets import Secrecy, Secrets, SecretText, is_hidden
+from trialhead.model.values import SCALARS, Array, Opaque, are_same
 from trialhead.storage.redaction import holds_secret
 
 if TYPE_CHECKING:
@@ -33,16 +36,26 @@ def digest_of(pickled: bytes) -> str:
 
 
 class Objects:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    """Unless `trusted`, nothing is unpickled. Unless it `reveals`, secrets stay stand-ins."""
+
+    def __init__(
+        self, storage: Storage, secrets: Secrets | None = None, *, trusted: bool = True, reveals: bool = True
+    ) -> None:
+        self.storage, self.trusted, self.reveals = storage, trusted, reveals
+        self.secrets = Secrets() if secrets is None else secrets
         self._by_identity: dict[int, tuple[Any, Opaque]] = {}
         self._by_place: dict[str, Any] = {}
         self._by_digest: dict[str, Any] = {}
         self._pickles: dict[str, bytes] = {}  # Too large to store, or not stored yet.
         self._unsaved: list[str] = []
 
-    def capture(self, value: Any) -> Any:
-        return capture(value, self.stand_in)
+    def capture(self, value: Any, secrecy: Secrecy = Secrecy.NONE) -> Any:
+        """A config, or a part of one, as it is stored: with stand-ins for objects and secrets."""
+        return capture(self.hide(value, secrecy), self.stand_in)
+
+    def hide(self, value: Any, secrecy: Secrecy = Secrecy.NONE) -> Any:
+        # A secret that is not in the space gets a place of its own, which no later driver will use again.
+        return self.secrets.hide(value, f"{os.urandom(4).hex()}:", secrecy)
 
     def stand_in(self, value: Any, place: str | None = None) -> Opaque:
         if place is not None:
@@ -55,7 +68,7 @@ class Objects:
         self._by_digest[digest] = value
         if pickled is not None and len(pickled) <= MAX_PICKLE_BYTES:
             self.add_pickle(digest, pickled)
-        opaque = Opaque(short_repr(value), place, digest)
+        opaque = Opaque(self.secrets.redact(short_repr(value)), place, digest)
         self._by_identity[id(value)] = (value, opaque)
         return opaque
 
@@ -77,14 +90,15 @@ class Objects:
 
         def save() -> None:
             for digest in digests:
-                if (pickled := self._pickles.get(digest)) is not None and not holds_secret(pickled):
-                    self._storage.write(f"{layout.OBJECTS}/{digest}.pkl", pickled)
+                pickled = self._pickles.get(digest)
+                if pickled and not holds_secret(pickled) and (masked := self.secrets.masked(pickled)):
+                    self.storage.write(f"{layout.OBJECTS}/{digest}.pkl", masked)
                     self._pickles.pop(digest, None)
 
         return save
 
     def revive(self, value: Any) -> Any:
-        """A copy with real objects. One that can't be had stays `Opaque`. This may unpickle."""
+        """A copy with real objects. One that can't be had stays `Opaque`."""
         kind = type(value)
         if kind in SCALARS:
             return value
@@ -103,18 +117,38 @@ class Objects:
             return value if found is _MISSING else found
         return value
 
+    def revive_shown(self, value: Any) -> Any:
+        """Like `revive`, but secrets stay hidden: for what is shown or written."""
+        if not self.secrets:
+            return self.revive(value)
+        hiding = copy.copy(self)
+        hiding.reveals = False
+        return hiding.revive(value)
+
     def _find(self, opaque: Opaque) -> Any:
-        if opaque.place is not None and opaque.place in self._by_place:
-            return self._by_place[opaque.place]
-        if opaque.digest is None:
-            return _MISSING
+        if is_hidden(opaque):
+            if not self.reveals:
+                return _MISSING
+            if (secret := self.secrets.by_place.get(opaque.place or "", _MISSING)) is not _MISSING:
+                return SecretText(secret) if type(secret) is str else secret
+        handed_back = self._by_place.get(opaque.place or "", _MISSING)
+        if opaque.digest is None or not self.trusted:
+            return handed_back
+        if handed_back is not _MISSING and self._is_like(handed_back, opaque):
+            return handed_back
         if opaque.digest not in self._by_digest:
             self._by_digest[opaque.digest] = self._unpickle(opaque.digest)
-        return self._by_digest[opaque.digest]
+        stored = self._by_digest[opaque.digest]
+        return handed_back if stored is _MISSING else stored
+
+    def _is_like(self, value: Any, opaque: Opaque) -> bool:
+        """A restore may have put another object in its place, which did not make the earlier results."""
+        return are_same(self._by_identity[id(value)][1], opaque)
 
     def _unpickle(self, digest: str) -> Any:
         try:
-            pickled = self._pickles.get(digest) or self._storage.read(f"{layout.OBJECTS}/{digest}.pkl")
+            path = f"{layout.OBJECTS}/{digest}.pkl"
+            pickled = self._pickles.get(digest) or self.secrets.unmasked(self.storage.read(path))
             return pickle.loads(pickled) if digest_of(pickled) == digest else _MISSING
         except Exception:  # Gone, or from another Python: the caller says what to pass instead.
             return _MISSING

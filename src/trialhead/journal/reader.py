@@ -12,10 +12,12 @@ import msgspec
 from trialhead.journal import codec
 from trialhead.journal.errors import JournalDamagedError, NewerFormatError, accepts_damage
 from trialhead.journal.lease import is_live, latest_claim
+from trialhead.journal.secrets import hide_stored_secrets
 from trialhead.journal.segments import FORMAT, MAX_LINE_BYTES, Framer, Header, list_segments, segment_path
 from trialhead.model import layout
 from trialhead.model.errors import NotARunError
 from trialhead.model.events import Event
+from trialhead.model.secrets import Secrets
 from trialhead.storage import Storage, map_in_threads
 
 MAX_HEADER_BYTES = 4096
@@ -55,13 +57,14 @@ class JournalReader:
     def __init__(self, storage: Storage, tolerant: bool = False, for_writer: bool = False) -> None:
         self.notices: list[str] = []
         self.damage: JournalDamagedError | None = None
+        self.secrets = Secrets()  # Those that format 1 stored. The events come without them.
         self.records = 0
         self.segment = self.last_segment = 0
         self.offset = 0  # Just past the last good line of `segment`.
         self._storage, self._tolerant, self._for_writer = storage, tolerant, for_writer
         self._line = 0
         self._framer = Framer()
-        self._version = "?"
+        self._version, self._format = "?", FORMAT
         self._sizes: dict[int, int] = {}
         self._fetched: dict[int, bytes] = {}
 
@@ -134,7 +137,7 @@ class JournalReader:
         if number <= self.last_segment:
             with suppress(FileNotFoundError), self._open(number) as stream:
                 header = _parse_header(Framer().unframe(stream.readline(MAX_HEADER_BYTES)))
-                return header if header and header.format == FORMAT and header.segment == number else None
+                return header if header and header.format <= FORMAT and header.segment == number else None
         return None
 
     def _enter(self, number: int) -> None:
@@ -155,6 +158,7 @@ class JournalReader:
         if (header.segment, header.after) != (number, self.records):
             raise self._damaged(f"it is segment {header.segment}, and follows record {header.after:,}")
         self.offset, self._line, self._version = len(line), 1, header.version
+        self._format = header.format
 
     def _read_segment(self, end: int | None, promised: int) -> Generator[Event, None, bytes]:
         """Returns the torn line at the journal's end, if there is one."""
@@ -175,7 +179,7 @@ class JournalReader:
                 self.records += 1
                 self._line += 1
                 self.offset += len(line)
-                yield event
+                yield hide_stored_secrets(event, self.secrets, self.records) if self._format == 1 else event
         return b""
 
     def _file(self) -> str:

@@ -15,7 +15,7 @@ from trialhead.model import layout
 from trialhead.model.version import VERSION
 from trialhead.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
 MAX_RECORD_BYTES = 128 << 20
 MAX_LINE_BYTES = MAX_RECORD_BYTES + 10
 _NAME = re.compile(re.escape(layout.JOURNAL) + r"/(\d{8})\.log")

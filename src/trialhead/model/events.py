@@ -37,6 +37,12 @@ class RunCreated(Event, frozen=True):
     parent_job: str | None = None
 
 
+class SweepRestored(Event, frozen=True):
+    """The events from here on belong to this sweep, which is not the one that was written last."""
+
+    run_id: str
+
+
 class DriverStarted(Event, frozen=True):
     """A driver took the run: at its start, and at each restore."""
 
@@ -240,11 +246,13 @@ class CheckpointMoved(Event, frozen=True):
 class CheckpointDeleting(Event, frozen=True):
     checkpoint: int
     reason: Reason
+    traced: bool = False  # Its removal begins by leaving a trace, so without one we have removed nothing.
 
 
 class CheckpointDeleted(Event, frozen=True):
     checkpoint: int
     error: str | None = None  # Storage refused, and some files may remain.
+    unconfirmed: bool = False  # An earlier try was cut off, and who took the files since then is unknown.
 
 
 class CheckpointLost(Event, frozen=True):
@@ -257,6 +265,7 @@ class CheckpointLost(Event, frozen=True):
 
 AnyEvent = (
     RunCreated
+    | SweepRestored
     | DriverStarted
     | DriverStopped
     | NodesChanged

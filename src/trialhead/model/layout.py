@@ -6,3 +6,8 @@ OBJECTS = f"{INTERNAL}/objects"  # Optional pickles of opaque values, by digest.
 LOGS = f"{INTERNAL}/logs"
 METADATA_FILE = ".metadata.json"  # In a checkpoint; users may change it, so manifests leave it out.
 MARKER = ".validate_storage_marker"  # A worker that can't see it doesn't share the driver's storage.
+
+
+def sweep_address(run: str, number: int) -> str:
+    """Names one of the sweeps in a run's folder, from 1. No such folder exists."""
+    return f"{run}/sweep-{number}"

@@ -61,6 +61,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*")
 _PLAIN = re.compile(r"[A-Za-z]?[a-z]{0,18}[0-9]{0,2}([_ ./-]([a-z]{1,19}[0-9]{0,2}|[0-9]{1,3})){0,5}")
 _SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Za-z_]*\]")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^\s/@]+)@")
+_MASK = re.compile(rb"\0secret at ([0-9a-f]+)\0")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])([\w-]{1,64})(?:['"]?\s?[=:]\s?['"]([^'"\s]+)['"]|=([^\s'",;&)]+))""", re.ASCII
 )
@@ -89,8 +90,14 @@ def secrecy_of(key: Any, around: Secrecy = Secrecy.NONE) -> Secrecy:
     """`around` is that of the dict which has the key: all that `credentials` holds is secret."""
     if key == "grid_search" or not isinstance(key, str):
         return around
+    if key == "$build":  # A stored domain's class.
+        return Secrecy.NONE
     own = _secrecy_of_name(key)
     return max(own, Secrecy.TEXT) if around >= Secrecy.TEXT else own
+
+
+def secrecy_at(path: Iterable[Any]) -> Secrecy:
+    return functools.reduce(lambda around, key: secrecy_of(key, around), path, Secrecy.NONE)
 
 
 def is_secret_key(name: str) -> bool:
@@ -128,6 +135,21 @@ def is_hidden(value: Any) -> bool:
     return type(value) is Opaque and HIDDEN in value.text
 
 
+class SecretText(str):
+    """A secret as results hand it back. It works as the text does, but a printed config doesn't show it."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return HIDDEN
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str.__str__(self),)
+
+    def __deepcopy__(self, memo: Any) -> SecretText:
+        return self
+
+
 def hide_secrets(value: Any) -> Any:
     """A copy of a config that is safe to store or show. A secret becomes a stand-in that prints <hidden>."""
     return Secrets().hide(value)
@@ -143,7 +165,7 @@ class Secrets:
         self._objects: dict[int, tuple[Any, bool]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._places or self._texts)
+        return bool(self.by_place or self._texts)
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -185,11 +207,23 @@ class Secrets:
                 self._learn(_secrets_in_text(value))
             if (text := self.redact(value)) == value:
                 return None
-        elif type(value) not in SCALARS and self._holds_secret(value):
+        elif not isinstance(value, (numbers.Number, type(None), Array)) and self._holds_secret(value):
             text = f"{type(value).__name__}({HIDDEN})"
         else:
             return None
         return Opaque(text, self._place_of(value, place))
+
+    def refill(self, stored: Any, real: Any) -> None:
+        """Takes the secrets that a stored config lacks from the same config, made again."""
+        if is_hidden(stored) and stored.place and stored.place not in self.by_place:
+            self.by_place[stored.place] = real
+            self.stand_in(real, stored.place, Secrecy.TEXT if stored.text == HIDDEN else Secrecy.NONE)
+        elif isinstance(stored, dict) and isinstance(real, Mapping):
+            for key in stored.keys() & real.keys():
+                self.refill(stored[key], real[key])
+        elif isinstance(stored, (list, tuple)) and isinstance(real, (list, tuple)):
+            for pair in zip(stored, real, strict=False):
+                self.refill(*pair)
 
     def _without_secrets(self, stored: Opaque, secrecy: Secrecy) -> Opaque | None:
         """An object that was stored before its secrets were known, of which only the repr is at hand."""
@@ -203,10 +237,10 @@ class Secrets:
         known = self.by_place.get(in_space)
         if known is value or (type(value) in SCALARS and type(known) is type(value) and known == value):
             return in_space
-        if isinstance(value, str) and ":/" in place and value in self._places:
+        if isinstance(value, str) and ":" in place and value in self._places:
             return self._places[value]
-        if ":/" in place and (same := next((at for at, it in self.by_place.items() if it is value), None)):
-            return same
+        if type(value) not in SCALARS and ":" in place:
+            place = next((at for at, it in self.by_place.items() if it is value), place)
         self.by_place.setdefault(place, value)
         if isinstance(value, str):
             self._places.setdefault(value, place)
@@ -247,6 +281,28 @@ class Secrets:
             data = data.replace(secret.encode(errors="replace"), HIDDEN.encode())
         return data
 
+    def split_off_partial(self, data: bytes) -> tuple[bytes, bytes]:
+        """For a stream: what can be shown, redacted, and the end that may be the start of a secret."""
+        data, held = self.redact_bytes(data), 0
+        for secret in (it.encode(errors="replace") for it in self._texts):
+            at = data.find(secret[:1], max(0, len(data) - len(secret) + 1))
+            while at >= 0 and not secret.startswith(data[at:]):
+                at = data.find(secret[:1], at + 1)
+            held = max(held, len(data) - at if at >= 0 else 0)
+        return data[: len(data) - held], data[len(data) - held :]
+
+    def masked(self, pickled: bytes) -> bytes | None:
+        """With each secret replaced by its place. None if one is left that a restore can't refill."""
+        for secret in self._texts:
+            if (place := self._places.get(secret)) and not place.partition("/")[0].endswith(":"):
+                mask = b"\0secret at %b\0" % place.encode().hex().encode()
+                pickled = pickled.replace(secret.encode(errors="replace"), mask)
+        return None if self.occur_in(pickled) else pickled
+
+    def unmasked(self, stored: bytes) -> bytes:
+        """Raises `KeyError` for a secret that has not been given again."""
+        return _MASK.sub(lambda it: self.by_place[bytes.fromhex(it[1].decode()).decode()].encode(), stored)
+
     def occur_in(self, data: bytes) -> bool:
         return any(secret.encode(errors="replace") in data for secret in self._texts)
 
@@ -254,7 +310,12 @@ class Secrets:
         """For a report or an error, which may quote the config. Its own keys make nothing secret."""
         kind = type(value)
         if kind is str:
-            return HIDDEN if value in self._places and secrecy_of(key) else self.redact(value)
+            text = self.redact(value)
+            if value in self._places and (text != value or secrecy_of(key)):
+                return Opaque(HIDDEN if text == value else text, self._places[value])
+            return text
+        if kind is int and secrecy_of(key) is Secrecy.ANY:
+            return Opaque(HIDDEN)
         if kind is dict:
             return {name: self.redact_values(item, name) for name, item in value.items()}
         if kind is list or kind is tuple:
@@ -292,8 +353,8 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
     with suppress(Exception):  # A user's mapping or property may raise anything.
         if isinstance(value, Mapping):
             yield from value.items()
-        elif hasattr(value, "_asdict") and isinstance(value, tuple):
-            yield from value._asdict().items()
+        elif isinstance(value, tuple) and (names := getattr(value, "_fields", None)):
+            yield from zip(names, value, strict=True)
         elif isinstance(value, (list, tuple, set, frozenset)):
             yield from ((None, item) for item in value)
         else:

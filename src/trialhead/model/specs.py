@@ -27,6 +27,7 @@ class Retention(Struct, frozen=True, omit_defaults=True):
     num_to_keep: int | None = None
     score: Objective | None = None
     keep_best_trials: int | None = None  # Across the run: only so many finished jobs keep checkpoints.
+    order_guessed: bool = False  # Nothing says which way `score` is better, so the other extreme stays too.
 
 
 class RetryLimits(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +48,7 @@ class RunSpec(Struct, frozen=True, omit_defaults=True):
     time_budget_s: float | None = None
     attempt_timeout_s: float | None = None
     delimiter: str = "/"
+    repeat: int = 1  # How often a `Repeater` runs each config.
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):

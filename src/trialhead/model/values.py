@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ Values = dict[Any, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 MAX_DEPTH = 64
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class Opaque(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +59,27 @@ def lookup(tree: Mapping[Any, Any], key: str, delimiter: str = "/") -> Any:
 def as_number(value: Any) -> float | None:
     """The value, if it can be ranked. NaN can't."""
     return value if isinstance(value, (int, float)) and value == value else None
+
+
+def are_same(one: Any, other: Any) -> bool:
+    """Whether two stored values are equal, as far as can be told of objects from two processes."""
+    if isinstance(one, Opaque) and isinstance(other, Opaque):
+        same_pickle = one.digest is not None and one.digest == other.digest
+        return same_pickle or _ADDRESS.sub("", one.text) == _ADDRESS.sub("", other.text)
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(are_same(item, other[key]) for key, item in one.items())
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(map(are_same, one, other))
+    return bool(one == other or (one != one and other != other))
+
+
+def refuse_stand_ins(name: str, given: Any) -> None:
+    """For a config that the user may have taken from a stored run."""
+    for opaque in opaque_leaves(given):
+        raise ValueError(
+            f"{name} holds {opaque.text}, which is only a stored run's stand-in for a secret or an object. "
+            "Put the real value there. Objects come back if the run is read with trust=True."
+        )
 
 
 def opaque_leaves(value: Any) -> Iterator[Opaque]:

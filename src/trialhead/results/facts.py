@@ -16,7 +16,7 @@ def gather(run: RunView, check_storage: bool = True) -> Facts:
             if entry.state == "missing" or entry.state == "damaged":
                 lost.append(LostCheckpoint(entry.checkpoint, entry.state, entry.detail, entry.clues))
     return Facts(
-        uri=run.storage.uri,
+        uri=run.address,
         written_by=run.written_by,
         outcome=run.outcome,
         stop_reason=run.stop_reason,

@@ -26,4 +26,4 @@ def read_log(run: RunView, job: Job, rank: int) -> bytes:
             parts.append(run.storage.read(part))
         except FileNotFoundError:
             break
-    return b"".join(reversed(parts))
+    return run.objects.secrets.redact_bytes(b"".join(reversed(parts)))

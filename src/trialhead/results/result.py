@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,12 +11,14 @@ from trialhead.checkpoints import Checkpoint, checkpoint_at
 from trialhead.core.rows import FILLED_IN_KEYS, checkpoint_result, last_result_of
 from trialhead.core.state import Job, StoredCheckpoint
 from trialhead.model.errors import NotARunError
+from trialhead.model.layout import sweep_address
 from trialhead.model.specs import Objective, Reason
-from trialhead.model.values import as_number, flatten, lookup
+from trialhead.model.values import are_same, as_number, flatten, lookup
 from trialhead.results import frames
 from trialhead.results.errors import error_of, final_failure
 from trialhead.results.ranking import check_mode, name_the_keys
 from trialhead.results.run import RunView, open_run
+from trialhead.results.sweeps import read_each_sweep
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,12 +64,17 @@ class Result:
         return result
 
     @classmethod
-    def from_path(cls: type[_R], path: str | os.PathLike[str], storage_filesystem: Any = None) -> _R:
-        """Reads back a trial from its folder, or a training run from `storage_path/name`."""
+    def from_path(
+        cls: type[_R], path: str | os.PathLike[str], storage_filesystem: Any = None, *, trust: bool = False
+    ) -> _R:
+        """Reads back a trial from its folder, or a training run from `storage_path/name`.
+
+        Stored objects appear as stand-ins. With `trust` they are unpickled, which may run any code.
+        """
         try:
-            run = open_run(path, storage_filesystem)
+            run = open_run(path, storage_filesystem, trust=trust)
         except NotARunError as not_a_run:
-            return cls._of(*_find_trial(os.fspath(path), storage_filesystem, not_a_run))
+            return cls._of(*_find_trial(os.fspath(path), storage_filesystem, trust, not_a_run))
         if run.state.kind != "train" or not run.state.jobs:
             raise ValueError(
                 f"{os.fspath(path)} is a whole run, not one result. Give a trial's folder, or read all "
@@ -88,7 +96,8 @@ class Result:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
-        return dict(self._run.objects.revive(self._job.config))
+        """The config that made `metrics`."""
+        return dict(self._run.objects.revive(self._job.result_config))
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -128,8 +137,8 @@ class Result:
 
     @cached_property
     def code_version(self) -> str | None:
-        """A digest of the code that its latest attempt ran."""
-        attempts = self._job.attempts
+        """A digest of the code that made `metrics`."""
+        attempts = [row.attempt for row in self._job.rows[-1:]] or self._job.attempts
         return self._run.state.drivers[attempts[-1].driver].started.code_version if attempts else None
 
     @cached_property
@@ -140,7 +149,15 @@ class Result:
     @cached_property
     def metrics_dataframe(self) -> DataFrame | None:
         """One row for each report, with flattened keys. A step that was redone appears once."""
-        return frames.history(self._run, self._job)
+        frame, rows = frames.history(self._run, self._job), self._job.rows
+        configs = {id(row.config): row.config for row in rows}
+        if self._run.state.kind == "train" and len(configs) > 1:  # Tune's rows have their configs anyway.
+            flat = {number: frames.flat(self._run, {"config": it}) for number, it in configs.items()}
+            for key in dict.fromkeys(key for it in flat.values() for key in it):
+                first, *others = (it.get(key) for it in flat.values())
+                if key not in frame and not all(are_same(first, it) for it in others):
+                    frame[key] = [flat[id(row.config)].get(key) for row in rows]
+        return frame
 
     @cached_property
     def rank_metrics_dataframe(self) -> DataFrame | None:
@@ -159,16 +176,28 @@ class Result:
             raise RuntimeError(f"No checkpoint of {self.path} can be ranked by {metric!r}. {detail}")
         return checkpoint
 
+    def get_checkpoint_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The config that made one of `best_checkpoints`. After a resume it may differ from `config`."""
+        self._require_run("get_checkpoint_config(...)")
+        for number, handle in self._handles.items():
+            if handle.path == checkpoint.path:
+                row = self._run.state.checkpoints[number].row
+                return dict(self._run.objects.revive(row.config if row else self._job.config))
+        raise ValueError(f"{checkpoint} is not a checkpoint of {self.path}. Give one of best_checkpoints.")
+
     def why(self) -> Findings:
         """The findings about this trial or the whole run, worst first. Print them to read them."""
         from trialhead.results.why import Findings, why
 
-        if "_run" not in vars(self):
-            raise RuntimeError(
-                "This Result is a copy without its run. Use Result.from_path(result.path).why()."
-            )
+        self._require_run("why()")
         whole = self._run.state.kind == "train"
         return Findings(it for it in why(self._run) if whole or not it.trials or self._job.id in it.trials)
+
+    def _require_run(self, call: str) -> None:
+        if "_run" not in vars(self):
+            raise RuntimeError(
+                f"This Result is a copy without its run. Use Result.from_path(result.path).{call}."
+            )
 
     @cached_property
     def _handles(self) -> dict[int, Checkpoint]:
@@ -186,8 +215,14 @@ class Result:
         return (False, 0.0) if value is None else (True, objective.signed(value))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled result stands alone, without the rest of its run."""
-        return {name: getattr(self, name) for name in (*_FIELDS, "_delimiter")}
+        """A pickled result stands alone, without the rest of its run and without its secrets."""
+        source = self
+        if "_run" in vars(self) and self._run.objects.secrets:
+            hiding = copy.copy(self._run.objects)
+            hiding.reveals = False
+            view = RunView(self._run.state, self._run.storage, hiding, driver_alive=self._run.driver_alive)
+            source = self._of(view, self._job, self._checkpoint_cls)
+        return {name: getattr(source, name) for name in (*_FIELDS, "_delimiter")}
 
     def __repr__(self) -> str:
         reported = self.metrics and {k: v for k, v in self.metrics.items() if k not in FILLED_IN_KEYS}
@@ -195,7 +230,7 @@ class Result:
             "error": self.error,
             "metrics": reported,
             # A training loop's whole config may hold data and secrets.
-            "config": (self._job.config if "_job" in vars(self) else self.config) or None,
+            "config": (self._job.result_config if "_job" in vars(self) else self.config) or None,
             "path": self.path,
             "checkpoint": self.checkpoint,
             "stop_reason": self.stop_reason and str(self.stop_reason),
@@ -204,16 +239,20 @@ class Result:
         return "Result(\n" + ",\n".join(lines) + "\n)"
 
 
-def _find_trial(path: str, filesystem: Any, not_a_run: NotARunError) -> tuple[RunView, Job]:
+def _find_trial(path: str, filesystem: Any, trust: bool, not_a_run: NotARunError) -> tuple[RunView, Job]:
     if filesystem is None and "://" not in path:
         path = os.path.abspath(os.path.expanduser(path))
     path = parent = path.rstrip("/")
     while (parent := parent.rpartition("/")[0]) and not parent.endswith((":", "/")):
         try:  # trial_dirname_creator may have put the trial several folders down.
-            run = open_run(parent, filesystem)
+            run = open_run(parent, filesystem, trust=trust)
         except (ValueError, OSError):
             continue
         folder = path[len(parent) + 1 :]
+        if folder in run.state.earlier_folders:
+            for number, state in enumerate(read_each_sweep(run.storage), 1):
+                if any(job.folder == folder for job in state.jobs.values()):
+                    run = open_run(sweep_address(parent, number), filesystem, trust=trust)
         for job in run.state.jobs.values():
             if job.folder == folder:
                 return run, job

@@ -12,7 +12,10 @@ from trialhead.core.state import Job, RunState
 from trialhead.journal import JournalDamagedError, lease_holder, read_journal
 from trialhead.journal.objects import Objects
 from trialhead.model import events as ev
+from trialhead.model.checks import check_type
+from trialhead.model.layout import sweep_address
 from trialhead.model.specs import Reason
+from trialhead.results.sweeps import check_sweep_exists, locate_sweep
 from trialhead.storage import Storage, open_storage
 
 if TYPE_CHECKING:
@@ -39,11 +42,17 @@ class RunView:
         self._staging: TemporaryDirectory[str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_state, (self.state, self.storage)
+        return _from_state, (self.state, self.storage, self.objects.trusted)
 
     @property
     def name(self) -> str:
         return self.state.created.name if self.state.created else ""
+
+    @property
+    def address(self) -> str:
+        """The path by which readers and `Tuner.restore` find this sweep."""
+        number = self.state.only_sweep
+        return self.storage.uri if number is None else sweep_address(self.storage.uri, number)
 
     @property
     def outcome(self) -> ev.RunOutcome | Literal["running", "unknown"]:
@@ -102,25 +111,31 @@ class RunView:
         return self._staging.name
 
 
-def open_run(path: str | os.PathLike[str], filesystem: Any = None, tolerant: bool = False) -> RunView:
-    """Reads a run's journal. Nothing is written, unpickled or imported.
+def open_run(
+    path: str | os.PathLike[str], filesystem: Any = None, tolerant: bool = False, trust: bool = False
+) -> RunView:
+    """Reads a run's journal. Nothing is written or imported, and without `trust` nothing is unpickled.
 
     With `tolerant`, a damaged journal gives the run as it was up to `damage`.
     """
-    storage = open_storage(path, filesystem)
+    check_type("trust", trust, bool, "True or False")
+    storage, number = locate_sweep(open_storage(path, filesystem))
     # Asked before and after, so that a driver which ends or starts meanwhile isn't taken for a killed one.
     alive = lease_holder(storage) is not None
     journal = read_journal(storage, tolerant=tolerant)
-    state = fold.replay(journal)
+    state = fold.replay(journal, number)
+    check_sweep_exists(state, storage)
     if state.drivers and state.drivers[-1].stopped is None:
         alive = alive or lease_holder(storage) is not None
+    alive, state.in_other_sweep = alive and not state.in_other_sweep, False
     if not alive:
         for event in events_after_a_kill(state):
             fold.apply(state, event)
+    objects = Objects(storage, journal.secrets, trusted=trust, reveals=False)
     return RunView(
-        state, storage, Objects(storage), driver_alive=alive, notices=journal.notices, damage=journal.damage
+        state, storage, objects, driver_alive=alive, notices=journal.notices, damage=journal.damage
     )
 
 
-def _from_state(state: RunState, storage: Storage) -> RunView:
-    return RunView(state, storage, Objects(storage), driver_alive=False)
+def _from_state(state: RunState, storage: Storage, trusted: bool = True) -> RunView:
+    return RunView(state, storage, Objects(storage, trusted=trusted, reveals=False), driver_alive=False)

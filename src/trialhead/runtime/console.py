@@ -6,6 +6,7 @@ import contextlib
 
 from trialhead.core.state import Job
 from trialhead.engines.protocol import Stream
+from trialhead.model import events as ev
 from trialhead.runtime.progress import Progress
 from trialhead.runtime.run import Run
 from trialhead.runtime.views import FileViews
@@ -17,8 +18,23 @@ class Console:
         self._run, self._views, self._progress, self._echo = run, views, progress, echo
         self._suspended = contextlib.ExitStack()
         self._debugged: str | None = None
+        self._held: dict[tuple[str, int, Stream], bytes] = {}  # Output that may be the start of a secret.
+        run.observers.append(self._observe)
 
     def output(self, job: Job, rank: int, stream: Stream, data: bytes) -> None:
+        if secrets := self._run.objects.secrets:
+            key = (job.id, rank, stream)
+            data, self._held[key] = secrets.split_off_partial(self._held.get(key, b"") + data)
+        if data:
+            self._pass_on(job, rank, stream, data)
+
+    def _observe(self, event: ev.Event) -> None:
+        if self._held and isinstance(event, ev.AttemptEnded):
+            for key in [key for key in self._held if key[0] == event.job]:
+                if data := self._held.pop(key):
+                    self._pass_on(self._run.state.jobs[event.job], key[1], key[2], data)
+
+    def _pass_on(self, job: Job, rank: int, stream: Stream, data: bytes) -> None:
         self._views.output(job, rank, stream, data)
         if self._echo:
             self._progress.output(job, rank, stream, data)

@@ -6,8 +6,8 @@ import os
 import time
 from typing import Any
 
-from trialhead.journal import is_run
-from trialhead.storage import Storage, open_storage
+from trialhead.model import layout
+from trialhead.storage import Storage, StorageError, open_storage
 from trialhead.worker import session
 
 
@@ -30,12 +30,19 @@ def parent_storage(storage_path: str | os.PathLike[str] | None, filesystem: Any)
     return open_storage(path, filesystem)
 
 
-def unused_name(parent: Storage, name: str) -> str:
-    """Runs start faster than a timestamp changes."""
+def claim_name(parent: Storage, name: str) -> str:
+    """The name, or a numbered one, whose folder is now this run's alone. Runs may start together."""
     if inside := session.current():
         name = f"{name}_{inside.launch.job}"
     candidate, number = name, 1
-    while is_run(parent.child(candidate)):
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate
+    while True:
+        try:
+            parent.child(candidate).create(layout.MARKER, b"")
+        except FileExistsError:
+            number += 1
+            candidate = f"{name}_{number}"
+            continue
+        except StorageError:
+            parent.child(candidate).probe()  # It names the cause better.
+            raise
+        return candidate

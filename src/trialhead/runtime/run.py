@@ -34,7 +34,7 @@ class Run:
         self._noted: set[tuple[str, str]] = set()
 
     def record(self, event: ev.Event) -> None:
-        event = without_secrets(event)
+        event = without_secrets(event, self.objects.secrets)
         self.journal.append(event)
         fold.apply(self.state, event)
         if type(event) not in _ROUTINE:

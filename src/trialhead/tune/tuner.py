@@ -64,10 +64,13 @@ class Tuner:
     ) -> Tuner:
         """Opens the run in `storage_path/name`, wherever that folder is now. `fit` then goes on with it.
 
+        It loads the run's pickles, so restore only runs that you trust.
+
         Args:
+            path: Where a name was used again, this is its newest sweep, and `path/sweep-1` its first.
             resume_errored: Runs failed trials again, from their last checkpoints.
             restart_errored: Runs failed trials again, from the start.
-            param_space: Hands back objects in the space that could not be stored.
+            param_space: Hands back the secrets and objects that were not stored. Further trials use it.
             num_samples: Extends the run to this many samples in all.
             tune_config: Replaces the stored one, and so hands back plug-ins that could not be stored.
             run_config: Likewise. The run stays at `path`, whatever name and storage this has.
@@ -89,9 +92,11 @@ class Tuner:
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
         """Whether there is a run at `path`."""
         from trialhead.journal import is_run
+        from trialhead.results.sweeps import locate_sweep, read_each_sweep
         from trialhead.storage import open_storage
 
-        return is_run(open_storage(path, storage_filesystem))
+        storage, number = locate_sweep(open_storage(path, storage_filesystem))
+        return is_run(storage) if number is None else 1 <= number <= len(read_each_sweep(storage))
 
     def fit(self) -> ResultGrid:
         """Runs the sweep. Failed trials don't raise: see `ResultGrid.errors`. Ctrl-C stops it and returns."""

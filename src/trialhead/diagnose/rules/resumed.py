@@ -1,4 +1,4 @@
-"""A run that went on from an earlier driver's work, or after a preemption."""
+"""A run that went on from an earlier driver's work, after a preemption, or beside other sweeps."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from trialhead.diagnose.facts import Facts
 from trialhead.diagnose.failures import failed, jobs_of
 from trialhead.diagnose.finding import Finding
 from trialhead.diagnose.trials import ids
+from trialhead.model.layout import sweep_address
 from trialhead.model.units import count_of, format_moment
 
 
 def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     if len(state.drivers) > 1:
         yield _resumed(state)
+    if len(state.sweeps) > 1:
+        yield _other_sweeps(state, facts)
     if cases := failed(state, "preemption"):
         jobs, gave_up = jobs_of(cases), any(case.is_final for case in cases)
         failures = sum(
@@ -38,6 +41,25 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             {"preemptions": len(cases), "failures": failures},
             announced=True,
         )
+
+
+def _other_sweeps(state: RunState, facts: Facts) -> Finding:
+    own = state.only_sweep or len(state.sweeps)
+    folder = facts.uri.rpartition("/")[0] if state.only_sweep else facts.uri
+    others = [
+        f"{sweep_address(folder, number)} began at {format_moment(sweep.t)}."
+        for number, sweep in enumerate(state.sweeps, 1)
+        if number != own
+    ]
+    return Finding(
+        "name-reused",
+        "info" if state.only_sweep else "warning",
+        f"This is sweep {own} of {len(state.sweeps)} under this name. Each started afresh.",
+        tuple(others[-w.MAX_NAMED :]),
+        "Give such a path to any reader, or to Tuner.restore.",
+        facts={"sweep": own, "sweeps": len(state.sweeps)},
+        announced=True,
+    )
 
 
 def _resumed(state: RunState) -> Finding:

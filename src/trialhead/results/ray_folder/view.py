@@ -9,6 +9,7 @@ from typing import Literal
 from trialhead.core import fold
 from trialhead.core.state import Job
 from trialhead.journal.objects import Objects
+from trialhead.journal.secrets import hide_stored_secrets
 from trialhead.model import events as ev
 from trialhead.model.errors import NotARunError
 from trialhead.results.ray_folder import train, tune
@@ -24,9 +25,10 @@ class RayRunView(RunView):
     written_by = "Ray"
 
     def __init__(self, folder: Folder, events: list[ev.Event]) -> None:
-        state = fold.replay(events)
+        objects = Objects(folder.storage, trusted=False, reveals=False)
+        state = fold.replay(hide_stored_secrets(it, objects.secrets, n) for n, it in enumerate(events))
         alive = state.kind == "tune" and state.drivers[-1].stopped is None
-        super().__init__(state, folder.storage, Objects(folder.storage), driver_alive=alive)
+        super().__init__(state, folder.storage, objects, driver_alive=alive)
         self._unreadable = tuple(folder.unreadable)
 
     @property

@@ -8,6 +8,8 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from trialhead.core.rows import RowCursor, result_of
 from trialhead.core.state import Attempt, Job, Row
 from trialhead.journal.objects import try_pickle
@@ -71,7 +73,10 @@ class JobFiles:
             write_to(f"{self._folder}/error.txt", text.encode(errors="backslashreplace"))
             attempt, failure = change.failures[-1]
             if self._wants_pickle("error.pkl", attempt.driver < len(self._run.state.drivers) - 1):
-                write_to(f"{self._folder}/error.pkl", pickle.dumps(error_of(self._run, failure)))
+                pickled = pickle.dumps(error_of(self._run, failure))
+                if self._run.objects.secrets.occur_in(pickled):  # Then without the original exception.
+                    pickled = pickle.dumps(error_of(self._run, replace(failure, facts={})))
+                write_to(f"{self._folder}/error.pkl", pickled)
 
     def _wants_pickle(self, name: str, inherited: bool) -> bool:
         """A restore leaves pickles alone, because making one may need another to be unpickled."""
@@ -102,8 +107,8 @@ class JobFiles:
 
 def write_params_pickle(run: RunView, folder: str, config: Values) -> None:
     plain = all(type(value) in SCALARS and type(key) is str for key, value in config.items())
-    pickled = pickle.dumps(config) if plain else try_pickle(run.objects.revive(config))
-    if pickled is not None:
+    pickled = pickle.dumps(config) if plain else try_pickle(run.objects.revive_shown(config))
+    if pickled is not None and not run.objects.secrets.occur_in(pickled):
         write_to(os.path.join(folder, "params.pkl"), pickled)
 
 

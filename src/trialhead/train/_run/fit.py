@@ -11,10 +11,12 @@ from trialhead.journal.objects import Objects
 from trialhead.model.errors import WorkerStartError
 from trialhead.model.resources import Request
 from trialhead.model.specs import Mode, Objective, Retention, RetryLimits, RunSpec
+from trialhead.model.values import Opaque, refuse_stand_ins
 from trialhead.results import Result, RunView
 from trialhead.runtime import code
 from trialhead.runtime.driver import Charter, Driver
-from trialhead.runtime.location import parent_storage, timestamp, unused_name
+from trialhead.runtime.location import claim_name, parent_storage, timestamp
+from trialhead.train._run.outline import config_that_made
 from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank
 from trialhead.train._run.program import TrainProgram
 from trialhead.train.callback import TrainRunContext
@@ -42,13 +44,15 @@ def fit(
 ) -> Result:
     """A gang with roles gives its own `request`, and says how many of its first ranks report."""
     request = request or scaling._request()
+    if isinstance(loop_config, dict):  # Only its top level, since it may hold a whole data set.
+        refuse_stand_ins("train_loop_config", [it for it in loop_config.values() if isinstance(it, Opaque)])
     with Driver() as driver:
         driver.engine.check(request, "ScalingConfig")
         parts = {code.name_of(program.loop): program.loop, "train_loop_config": loop_config}
         payload = code.pack(program, "The training loop", parts)
         payload.modules += program.backend._preloads()
         parent = parent_storage(config.storage_path, config.storage_filesystem)
-        name = config.name or unused_name(parent, f"ray_train_run-{timestamp()}")
+        name = config.name or claim_name(parent, f"ray_train_run-{timestamp()}")
         storage = parent.child(name)
         run = driver.open(storage, Objects(storage))
         driver.replay("train")
@@ -70,7 +74,10 @@ def fit(
     if job.failure:
         raise _error(run.view, job)
     result = Result._of(run.view, job)
-    result.config = loop_config  # The run stores only an outline of it.
+    if not job.rows or job.rows[-1].attempt.driver == len(run.state.drivers) - 1:
+        result.config = loop_config  # The run stores only an outline of it.
+    else:
+        result.config = config_that_made(job.result_config, job.config, loop_config)
     return result
 
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import datetime
-import itertools
-import numbers
 import pickle
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,22 +13,22 @@ from trialhead.checkpoints import checkpoint_at
 from trialhead.core.pool import Pool
 from trialhead.core.retention import overlaps
 from trialhead.core.state import Attempt, Job
+from trialhead.diagnose.wording import listing
 from trialhead.model import events as ev
 from trialhead.model.resources import Request
 from trialhead.model.specs import Reason
-from trialhead.model.values import SCALARS, Opaque
 from trialhead.results import RunView, error_of
 from trialhead.runtime.jobs import Jobs
 from trialhead.runtime.policy import Plan
 from trialhead.runtime.run import Run
+from trialhead.train._run.outline import changed_keys, outline_of
 from trialhead.train._run.validations import Validations
 from trialhead.train.callback import TrainRunContext, _call_hooks
 from trialhead.train.validation import ValidationConfig
 from trialhead.worker.payload import Payload
 
 JOB = "train"
-_SECRET = re.compile("(?i)(token|secret|password|(api|access|secret|private)_?key)$")
-_MAX_ITEMS, _MAX_DEPTH, _MAX_TEXT = 100, 4, 200
+MAX_CHANGES_SHOWN = 10
 
 
 class TrainPolicy:
@@ -51,14 +48,20 @@ class TrainPolicy:
         self._validations = Validations(run, jobs, validation, context.run_config._env())
         self._is_resumed = JOB in run.state.jobs
         self._looked_for_room_at = time.monotonic()
+        run.objects.hide(context.run_config._env())  # Output and errors may quote these too.
+        self._config = outline_of(context.train_loop_config, run.objects.secrets)
 
     def begin(self) -> None:
-        given = self._context.train_loop_config
-        now, config = time.time(), _outline(given) if isinstance(given, Mapping) else {}
+        now, config = time.time(), self._config
         if self._is_resumed:
             reason = Reason("resumed", "a trainer was fitted under the same name")
             self._run.record(ev.JobReopened(now, JOB, reason))
             self._run.record(ev.JobChanged(now, JOB, reason, config, self._request))
+            self._note_changes(
+                "config-changed",
+                "train_loop_config has changed since the last report: {}. Earlier rows and checkpoints keep "
+                "the config that made them. A new name starts afresh.",
+            )
         else:
             self._run.record(ev.JobSubmitted(now, JOB, self._run.view.name, "", self._request, config))
         self._validations.begin()
@@ -109,7 +112,18 @@ class TrainPolicy:
         self._validations.answer(self._state.jobs[JOB], question, reply)
 
     def end(self) -> None:
-        pass
+        if JOB in self._state.jobs and self._state.jobs[JOB].status == "TERMINATED":
+            self._note_changes(
+                "config-unused",
+                "The loop reported nothing under the new train_loop_config ({}), so the result is the "
+                "earlier one, with the earlier config. To train with the new one, give the run a new name.",
+            )
+
+    def _note_changes(self, code: str, message: str) -> None:
+        if changed := changed_keys(self._state.jobs[JOB].result_config, self._config):
+            shown = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changed.items()]
+            text = message.format(listing(shown, MAX_CHANGES_SHOWN))
+            self._run.note("warning", code, text, JOB, keys=list(changed))
 
     def _name_checkpoint(self, job: Job, name: str | None) -> str:
         if not name:
@@ -165,20 +179,3 @@ class TrainPolicy:
 def errors_by_rank(run: RunView, attempt: Attempt) -> dict[int, Exception]:
     failures = (attempt.failure, *attempt.later_failures) if attempt.failure else ()
     return {failure.rank: error_of(run, failure) for failure in failures}
-
-
-def _outline(value: Any, depth: int = 0) -> Any:
-    """A config's settings, with stand-ins for data and secrets. Only the workers get all of it."""
-    if isinstance(value, numbers.Real) and type(value) not in SCALARS:  # NumPy's numbers.
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if type(value) in SCALARS and not (isinstance(value, str) and len(value) > _MAX_TEXT):
-        return value
-    if isinstance(value, Mapping) and (depth == 0 or (depth < _MAX_DEPTH and len(value) <= _MAX_ITEMS)):
-        return {
-            key: Opaque("<hidden>") if _SECRET.search(str(key)) else _outline(item, depth + 1)
-            for key, item in itertools.islice(value.items(), _MAX_ITEMS)
-            if type(key) in SCALARS
-        }
-    if type(value) in (list, tuple) and depth < _MAX_DEPTH and len(value) <= _MAX_ITEMS:
-        return type(value)(_outline(item, depth + 1) for item in value)
-    return Opaque(f"<{type(value).__name__}>")

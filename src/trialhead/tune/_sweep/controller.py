@@ -99,16 +99,19 @@ class Controller:
     def append_line(self, file_name: str, line: str) -> None:
         if not self.replaying:
             self._run.background.submit(
-                partial(self._append, check_folder_name("file_name", file_name), line)
+                partial(self._append, check_folder_name("file_name", file_name), self._redact(line))
             )
 
     def write_file(self, file_name: str, text: str) -> None:
         if not self.replaying:
             name = check_folder_name("file_name", file_name)
-            self._run.background.submit(partial(self._write, name, text.encode()))
+            self._run.background.submit(partial(self._write, name, self._redact(text).encode()))
 
     def forget_explanation(self, trial: Trial) -> None:
         self._explained.pop(trial.trial_id, None)
+
+    def _redact(self, text: str) -> str:
+        return self._run.objects.secrets.redact(text)
 
     def _append(self, name: str, line: str) -> None:
         storage = self._run.storage

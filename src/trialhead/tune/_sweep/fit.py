@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import os
 import sys
+import time
 import weakref
 from typing import Any
 
@@ -13,20 +14,22 @@ from trialhead.checkpoints.checkpoint import Checkpoint, storage_of
 from trialhead.journal.objects import Objects
 from trialhead.model import events as ev
 from trialhead.model.checks import check_seconds
-from trialhead.model.values import Values
+from trialhead.model.layout import sweep_address
+from trialhead.model.values import Values, refuse_stand_ins
 from trialhead.results import RunView
 from trialhead.runtime import code
 from trialhead.runtime.driver import Charter, Driver
-from trialhead.runtime.location import parent_storage, timestamp, unused_name
+from trialhead.runtime.location import claim_name, parent_storage, timestamp
 from trialhead.runtime.run import Run
 from trialhead.runtime.variables import flag_from_env
 from trialhead.storage import Storage
 from trialhead.tune import checkpoint
 from trialhead.tune._sweep.arguments import Sweep
 from trialhead.tune._sweep.policy import TunePolicy
-from trialhead.tune._sweep.recipes import flat_keys, from_recipe, to_recipe
+from trialhead.tune._sweep.recipes import flat_space, from_recipe, to_recipe
 from trialhead.tune._sweep.settings import Settings
 from trialhead.tune._sweep.sources import SearcherSource, Source
+from trialhead.tune._sweep.space_change import SpaceChange
 from trialhead.tune.config import RunConfig, TuneConfig
 from trialhead.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from trialhead.tune.search.searcher import give_search_properties
@@ -41,10 +44,11 @@ _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDict
 
 def fit(sweep: Sweep) -> RunView:
     with Driver() as driver:
-        storage, name = _locate(sweep)
-        objects = Objects(storage)
+        stored = sweep.stored
+        storage, name, is_named = _locate(sweep)
+        objects = Objects(storage, stored.objects.secrets if stored else None)
         settings = _settings(sweep, objects)
-        created = sweep.stored.state.created if sweep.stored else None
+        created = stored.state.created if stored else None
         seed = created.seed if created else _new_seed(settings)
         # Before the plug-ins change, so that a replay starts where they did.
         recipe = _recipe(settings, objects)
@@ -52,27 +56,50 @@ def fit(sweep: Sweep) -> RunView:
             recipe["restore"] = storage_of(first_checkpoint).uri
         planned = _prepare_plugins(settings, seed, created.run_id if created else None)
         payload = _pack(settings, first_checkpoint)
-        if sweep.stored:
-            _check_extension(sweep.stored, settings, planned)
+        if isinstance(settings.trainable, WrappedFunction):  # Output and errors may quote these too.
+            given = settings.trainable.parameters.items()
+            objects.hide({key: value for key, value in given if isinstance(value, (str, bytes))})
+        if stored:
+            _check_extension(stored, settings, planned)
+        if not is_named:
+            name = claim_name(storage.parent(), name)
+            storage = objects.storage = storage.parent().child(name)
         run = driver.open(storage, objects)
+        run.state.only_sweep = stored.state.only_sweep if stored else None
         is_used = created is not None and (created.run_id, id(settings.searcher)) in _used
         source = _source(run, settings, seed, is_fresh=not is_used)
-        policy = TunePolicy(run, driver.jobs, settings, source, payload, planned, sweep.resume)
+        before = stored.state.drivers[-1].started if stored else None
+        change = None
+        if stored and before:
+            made = len(stored.state.jobs)
+            change = SpaceChange(before.settings["param_space"], recipe["param_space"], made, planned)
+        policy = TunePolicy(run, driver.jobs, settings, source, payload, planned, sweep.resume, change)
 
         def replay(event: ev.Event) -> None:
-            if created and run.state.created == created:
+            if created and run.state.created == created and not run.state.in_other_sweep:
                 policy.observe(event)
 
         driver.replay("tune", replay)
         if created is None:
             driver.create("tune", name, seed)
         elif run.state.created != created:
+            address = sweep_address(storage.uri, run.state.sweeps.index(created) + 1)
             raise ValueError(
-                f"Another sweep has started in {storage.uri} since it was restored. Restore again."
+                f"Another sweep has started in {storage.uri} since it was restored. Restore again: the "
+                f"earlier one is now {address}."
             )
+        if change and isinstance(settings.searcher, BasicVariantGenerator):
+            change.check_grid(run.state.jobs.values(), settings.searcher, run)
+        if created and run.state.in_other_sweep:
+            run.record(ev.SweepRestored(time.time(), created.run_id))
         assert run.state.created
         _used[run.state.created.run_id, id(settings.searcher)] = settings.searcher
-        driver.drive(policy, _charter(settings, storage, planned, recipe))
+        charter = _charter(settings, storage, planned, recipe)
+        if change and before and not change.may_be_used:
+            # Readers judge the trials by the space that made them.
+            charter.settings["param_space"] = before.settings["param_space"]
+            charter.search["space"] = before.search["space"]
+        driver.drive(policy, charter)
     return run.view
 
 
@@ -86,10 +113,11 @@ def adopt(stored: RunView, param_space: dict[str, Any] | None) -> None:
         raise ValueError(
             f"{stored.storage.uri} was cut off before it began. Start it again with Tuner(...).fit()."
         )
+    stored.objects.trusted = stored.objects.reveals = True
     if param_space is None:
         return
-    before = flat_keys(stored.state.drivers[-1].started.settings["param_space"])
-    if (now := flat_keys(param_space)) != before:
+    before = set(flat_space(stored.state.drivers[-1].started.settings["param_space"]))
+    if (now := set(flat_space(param_space))) != before:
         raise ValueError(
             f"param_space must have the keys that the run began with. New: {sorted(now - before)}; missing: "
             f"{sorted(before - now)}. To search another space, start a new run."
@@ -97,23 +125,26 @@ def adopt(stored: RunView, param_space: dict[str, Any] | None) -> None:
     to_recipe(param_space, stored.objects, "param_space")
 
 
-def _locate(sweep: Sweep) -> tuple[Storage, str]:
+def _locate(sweep: Sweep) -> tuple[Storage, str, bool]:
+    """Also whether the name is final. One with a timestamp must still be claimed."""
     if sweep.stored:
-        return sweep.stored.storage, sweep.stored.name
+        return sweep.stored.storage, sweep.stored.name, True
     config = sweep.run_config or RunConfig()
     parent = parent_storage(config.storage_path, config.storage_filesystem)
     name = config.name
     if name is None:
         name = sweep.trainable if isinstance(sweep.trainable, str) else code.name_of(sweep.trainable)
         if not flag_from_env("TUNE_DISABLE_DATED_SUBDIR"):
-            name = unused_name(parent, f"{name}_{timestamp()}")
-    return parent.child(name), name
+            name = f"{name}_{timestamp()}".replace("/", "_")
+            return parent.child(name), name, False
+    return parent.child(name), name, True
 
 
 def _settings(sweep: Sweep, objects: Objects) -> Settings:
     parts: dict[str, Any] = {
         name: getattr(sweep, name) for name in ("param_space", "tune_config", "run_config")
     }
+    refuse_stand_ins("param_space", sweep.param_space)
     if sweep.stored:
         recipe = sweep.stored.state.drivers[-1].started.settings
         for name, given in parts.items():

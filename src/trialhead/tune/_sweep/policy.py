@@ -16,7 +16,9 @@ from trialhead.model import events as ev
 from trialhead.model.capture import is_plain
 from trialhead.model.checks import check_folder_name
 from trialhead.model.errors import TuneError
+from trialhead.model.layout import sweep_address
 from trialhead.model.resources import Request
+from trialhead.model.secrets import HIDDEN, is_hidden, secrecy_at
 from trialhead.model.specs import Reason
 from trialhead.model.units import count_of
 from trialhead.model.values import MAX_DEPTH, opaque_leaves
@@ -34,6 +36,7 @@ from trialhead.tune._sweep.referee import Referee
 from trialhead.tune._sweep.resume import reopen_trials
 from trialhead.tune._sweep.settings import Settings
 from trialhead.tune._sweep.sources import Proposal, Source
+from trialhead.tune._sweep.space_change import SpaceChange
 from trialhead.tune.config import ResumeConfig
 from trialhead.tune.execution.placement_groups import request_from
 from trialhead.tune.experiment import Trial
@@ -55,7 +58,9 @@ class TunePolicy:
         payload: Payload,
         planned: int | None,
         resume: ResumeConfig | None,
+        space_change: SpaceChange | None,
     ) -> None:
+        self._space_change = space_change
         self._run, self._state, self._jobs, self._settings = run, run.state, jobs, settings
         self._source, self._payload, self._planned, self._resume = source, payload, planned, resume
         self._controller = Controller(run, jobs, settings, source, planned)
@@ -70,6 +75,7 @@ class TunePolicy:
         )
         self._folders: set[str] = set()
         self._feasible: list[Request] = []
+        self._stored_requests: dict[str, Request] = {}  # What the trainable asked for, before any scheduler.
         self._last_request = request_from(None)
         self._stopping = False
         self._idled = False
@@ -84,11 +90,14 @@ class TunePolicy:
             reopen_trials(self._run, self._jobs, self._resume)
             for trial in self._controller.get_live_trials():
                 self._check_restored(trial)
+            if self._space_change:
+                self._space_change.announce(self._run)
             return
-        if self._state.earlier_folders:
+        if len(self._state.sweeps) > 1:
+            earlier = sweep_address(self._run.storage.uri, len(self._state.sweeps) - 1)
             message = (
                 f"{self._run.storage.uri} holds an earlier sweep. This one starts afresh beside its files. "
-                "To go on with a sweep instead, use Tuner.restore."
+                f"The earlier one is now {earlier}: give that path to any reader, or to Tuner.restore."
             )
             self._run.note("warning", "name-reused", message)
         self._create_trials()
@@ -97,6 +106,10 @@ class TunePolicy:
     def observe(self, event: ev.Event) -> None:
         self._referee.observe(event)
         if self._controller.replaying:
+            if isinstance(event, ev.JobSubmitted) or (
+                isinstance(event, ev.JobChanged) and event.reason.kind == "restored"
+            ):
+                self._stored_requests[event.job] = event.request or self._stored_requests[event.job]
             return
         if self._controller.clones and isinstance(event, ev.CheckpointCommitted):
             self._controller.apply_clones()
@@ -150,6 +163,8 @@ class TunePolicy:
         reply(TuneError("That call is for a Train worker, and this is a Tune trial."))
 
     def end(self) -> None:
+        if self._space_change:
+            self._space_change.warn_if_unused(self._run)
         self._source.close()
         self._hooks.end()
 
@@ -209,19 +224,21 @@ class TunePolicy:
 
     def _submit(self, proposal: Proposal) -> None:
         settings, objects, now = self._settings, self._run.objects, time.time()
-        request = self._last_request = self._feasible_request(
-            resources_of(settings.trainable, proposal.config)
-        )
+        asked = resources_of(settings.trainable, proposal.config)
+        is_left_out = asked is None and self._stored_requests
+        request = self._feasible_request(self._stored_request() if is_left_out else request_from(asked))
+        self._last_request = request
         try:
             config = objects.capture(proposal.config)
         except ValueError:
             raise proposal.refusal(
                 f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
             ) from None
-        varied = {
-            settings.delimiter.join(map(str, path)): objects.capture(v) for path, v in proposal.varied.items()
-        }
-        tag = naming.tag_of(proposal.number, proposal.varied, settings.space)
+        chosen = proposal.varied
+        if objects.secrets:
+            chosen = {path: objects.hide(it, secrecy_at(path)) for path, it in chosen.items()}
+        varied = {settings.delimiter.join(map(str, path)): objects.capture(it) for path, it in chosen.items()}
+        tag = naming.tag_of(proposal.number, chosen, settings.space)
         name = f"{settings.name}_{proposal.trial_id}"
         draft = Job(
             proposal.trial_id, len(self._state.jobs), name, "", tag, config, varied, request, now, now
@@ -248,6 +265,7 @@ class TunePolicy:
     def _folder_for(self, trial: Trial) -> str:
         if creator := self._settings.tune.trial_dirname_creator:
             folder = check_folder_name("What trial_dirname_creator returned", creator(trial))
+            folder = self._run.objects.secrets.redact(folder).replace(HIDDEN, "hidden")
         else:
             folder = naming.folder_of(self._settings.name, trial.trial_id, trial.experiment_tag)
         if folder in self._folders:  # Two trials in one folder would overwrite each other's checkpoints.
@@ -255,8 +273,18 @@ class TunePolicy:
         self._folders.add(folder)
         return folder
 
-    def _feasible_request(self, resources: Any) -> Request:
-        request = request_from(resources)
+    def _stored_request(self) -> Request:
+        """For further trials of a restored trainable that doesn't say what it needs."""
+        first, *others = self._stored_requests.values()
+        if any(other != first for other in others):
+            raise ValueError(
+                "The run's trials asked for resources that depend on their configs, and the restored "
+                "trainable asks for none. Wrap it in tune.with_resources again."
+            )
+        self._stored_requests = {"": first}
+        return first
+
+    def _feasible_request(self, request: Request) -> Request:
         if request in self._feasible:  # One object for all, which is smaller and compares faster.
             return self._feasible[self._feasible.index(request)]
         self._jobs.check(request, "tune.with_resources")
@@ -264,14 +292,20 @@ class TunePolicy:
         return request
 
     def _check_restored(self, trial: Trial) -> None:
+        job, objects = trial._job, self._run.objects
+        if any(map(is_hidden, opaque_leaves(trial.config))):  # Such as one that `sample_from` computed.
+            objects.secrets.refill(job.config, self._source.config_again(job))
+            trial.config = objects.revive(job.config)
         for opaque in opaque_leaves(trial.config):
             raise missing_object(opaque, "param_space")
-        resized = any(isinstance(c, ev.JobChanged) and c.request for c in self._state.changes)
-        asked = None if resized else resources_of(self._settings.trainable, trial.config)
-        if asked is not None and (request := self._feasible_request(asked)) != trial._job.request:
+        asked = resources_of(self._settings.trainable, trial.config)
+        # While the trainable asks for the same as before, a scheduler's resize stands.
+        if asked is not None and (request := request_from(asked)) != self._stored_requests[job.id]:
             reason = Reason("restored", "the restored trainable asks for other resources")
-            self._run.record(ev.JobChanged(time.time(), trial.trial_id, reason, request=request))
-        self._jobs.check(trial._job.request, "tune.with_resources")
+            self._run.record(
+                ev.JobChanged(time.time(), job.id, reason, request=self._feasible_request(request))
+            )
+        self._jobs.check(job.request, "tune.with_resources")
 
     def _warn_if_all_alike(self) -> None:
         jobs = list(self._state.jobs.values())

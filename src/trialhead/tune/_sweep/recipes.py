@@ -6,13 +6,15 @@ import dataclasses
 import datetime
 import importlib
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 from trialhead.journal.objects import Objects
 from trialhead.model.capture import capture
 from trialhead.model.errors import TuneError
 from trialhead.model.rebuildable import Rebuildable
-from trialhead.model.values import MAX_DEPTH, SCALARS, Opaque
+from trialhead.model.secrets import Secrecy, SecretText, is_hidden, secrecy_in_list, secrecy_of
+from trialhead.model.values import MAX_DEPTH, Opaque
 from trialhead.storage import redact
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 
@@ -21,24 +23,39 @@ _STANDARD = ("datetime:timedelta", "builtins:range", "pathlib:Path")
 
 
 def to_recipe(value: Any, objects: Objects, place: str) -> Any:
+    """Its secrets and objects replace those that `objects` knew in the same places."""
+    known = objects.secrets.texts
+    recipe = _recipe(value, objects, place, Secrecy.NONE)
+    # A value that came before a secret may quote it.
+    return recipe if objects.secrets.texts is known else _recipe(value, objects, place, Secrecy.NONE)
+
+
+def _recipe(value: Any, objects: Objects, place: str, secrecy: Secrecy) -> Any:
     kind = type(value)
     if kind is str and "://" in value and not place.startswith("param_space") and redact(value) != value:
         return objects.secret(value, redact(value), place)
-    if kind in SCALARS or place.count("/") > MAX_DEPTH:
+    if place.count("/") > MAX_DEPTH:
         return capture(value, objects.stand_in, depth=place.count("/"))
-    if kind is dict:
+    if kind is dict or (isinstance(value, Mapping) and kind.__module__ == "collections"):
         return {
-            objects.capture(key): to_recipe(item, objects, f"{place}/{key}") for key, item in value.items()
+            objects.capture(key): _recipe(item, objects, f"{place}/{key}", secrecy_of(key, secrecy))
+            for key, item in value.items()
         }
     if kind is list or kind is tuple:
-        return kind(to_recipe(item, objects, f"{place}/{index}") for index, item in enumerate(value))
+        return kind(
+            _recipe(item, objects, f"{place}/{index}", secrecy_in_list(value, index, secrecy))
+            for index, item in enumerate(value)
+        )
     if call := _constructor_call(value):
         name, args, kwargs = call
         return {
             _BUILD: name,
-            "args": to_recipe(list(args), objects, place),
-            "kwargs": to_recipe(kwargs, objects, place),
+            "args": _recipe(list(args), objects, place, secrecy),
+            "kwargs": _recipe(kwargs, objects, place, secrecy),
         }
+    if hidden := objects.secrets.stand_in(value, place, secrecy):
+        objects.secrets.by_place[place] = value
+        return hidden
     return capture(value, lambda other: objects.stand_in(other, place if other is value else None))
 
 
@@ -73,7 +90,7 @@ def from_recipe(recipe: Any, objects: Objects, argument: str) -> Any:
         value = objects.revive(recipe)
         if isinstance(value, Opaque):
             raise missing_object(value, argument)
-        return value
+        return str(value) if isinstance(value, SecretText) else value
     parts = {objects.revive(key): from_recipe(item, objects, argument) for key, item in recipe.items()}
     if parts.keys() != {_BUILD, "args", "kwargs"}:
         return parts
@@ -87,16 +104,21 @@ def from_recipe(recipe: Any, objects: Objects, argument: str) -> Any:
 
 def missing_object(opaque: Opaque, argument: str) -> TuneError:
     at = f" at {opaque.place}" if opaque.place else ""
+    if is_hidden(opaque):
+        return TuneError(
+            f"To go on, this run needs the secret{at}, and secrets are never stored. "
+            f"Pass it again: Tuner.restore(path, trainable, {argument}=...)."
+        )
     return TuneError(
         f"To go on, this run needs {opaque.text}{at}, which could not be stored or no longer loads. "
         f"Pass it again: Tuner.restore(path, trainable, {argument}=...)."
     )
 
 
-def flat_keys(space: dict[Any, Any], prefix: str = "") -> set[str]:
-    """The keys of a space, or of its recipe, down to its domains."""
-    keys = set()
+def flat_space(space: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """A space, or its recipe, flattened down to its domains."""
+    flat: dict[str, Any] = {}
     for key, value in space.items():
         is_section = isinstance(value, dict) and value and _BUILD not in value and "grid_search" not in value
-        keys |= flat_keys(value, f"{prefix}{key}/") if is_section else {f"{prefix}{key}"}
-    return keys
+        flat |= flat_space(value, f"{prefix}{key}/") if is_section else {f"{prefix}{key}": value}
+    return flat

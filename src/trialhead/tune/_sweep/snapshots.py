@@ -33,21 +33,25 @@ class Snapshots:
                 files = {
                     str(f.relative_to(folder)): f.read_bytes() for f in Path(folder).rglob("*") if f.is_file()
                 }
-            snapshot = cloudpickle.dumps((heard, list(self._recent), files))
+            snapshot = self._run.objects.secrets.masked(cloudpickle.dumps((heard, list(self._recent), files)))
         except Exception as error:
-            message = (
-                f"{self._name} can't be saved ({type(error).__name__}), so a restore would start it anew. "
-                "Define its save and restore methods."
-            )
-            self._run.reactor.call_soon(lambda: self._run.note("warning", "searcher-not-saved", message))
+            self._warn(type(error).__name__, "Define its save and restore methods.")
         else:
-            self._run.storage.write(self._path(), snapshot)
+            if snapshot is None:
+                self._warn("its state holds a secret", "Have its save method leave that out.")
+            else:
+                self._run.storage.write(self._path(), snapshot)
+
+    def _warn(self, cause: str, fix: str) -> None:
+        message = f"{self._name} can't be saved ({cause}), so a restore would start it anew. {fix}"
+        self._run.reactor.call_soon(lambda: self._run.note("warning", "searcher-not-saved", message))
 
     def load(self) -> bool:
         if self._loaded is None:
             self._loaded = False
             try:
-                heard, recent, files = pickle.loads(self._run.storage.read(self._path()))
+                stored = self._run.objects.secrets.unmasked(self._run.storage.read(self._path()))
+                heard, recent, files = pickle.loads(stored)
                 with tempfile.TemporaryDirectory() as folder:
                     for name, content in files.items():
                         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

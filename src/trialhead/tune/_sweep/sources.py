@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from trialhead.core.state import Job
 from trialhead.model import events as ev
 from trialhead.model.errors import TuneError
+from trialhead.model.values import Values
 from trialhead.runtime.background import Background
 from trialhead.runtime.run import Run
 from trialhead.tune._sweep.snapshots import Snapshots
@@ -54,6 +55,10 @@ class Source:
             f"{self._run.state.created.run_id[:5]}_{index:05d}", index, *self._generator.variant(index)
         )
 
+    def config_again(self, job: Job) -> dict[str, Any]:
+        assert isinstance(self._generator, BasicVariantGenerator)
+        return self._generator.variant(job.index)[0]
+
     def replay(self, event: ev.JobSubmitted) -> None:
         pass
 
@@ -90,6 +95,7 @@ class SearcherSource(Source):
         self._catch_up = CatchUp(searcher)
         self._is_fresh, self._live = is_fresh, False
         self._heard = 0
+        self._suggestions: dict[str, Values] = {}  # Of the trials that a restore found.
         self._open: set[str] = set()  # Trials that it suggested and has not heard the end of.
         self._ready: deque[tuple[str, dict[str, Any]]] = deque()
         self._asking = False
@@ -118,7 +124,12 @@ class SearcherSource(Source):
             )
         return None
 
+    def config_again(self, job: Job) -> dict[str, Any]:
+        suggestion = self._run.objects.revive(self._suggestions[job.id])
+        return merge_suggestion(self._space, suggestion, f"{self._seed}/{job.index}")[0]
+
     def replay(self, event: ev.JobSubmitted) -> None:
+        self._suggestions[event.job] = event.suggestion or {}
         if self._snapshots and self._is_fresh and not self._snapshots.load():
             return  # It starts anew, so results of trials that it never suggested would only confuse it.
         self._open.add(event.job)

@@ -60,13 +60,19 @@ class Trial:
 
     @property
     def config(self) -> dict[str, Any]:
-        if self._config is None or self._config[0] is not self._job.config:
-            self._config = (self._job.config, self._run.objects.revive(self._job.config))
+        """What its next attempt gets. Once none will come, the config that made its last result."""
+        stored = self._stored_config()
+        if self._config is None or self._config[0] is not stored:
+            self._config = (stored, self._run.objects.revive(stored))
         return self._config[1]
 
     @config.setter
     def config(self, config: dict[str, Any]) -> None:
-        self._config = (self._job.config, config)
+        self._config = (self._stored_config(), config)
+
+    def _stored_config(self) -> Values:
+        is_over = self._job.ended or not self._run.driver_alive
+        return self._job.result_config if is_over else self._job.config
 
     @property
     def evaluated_params(self) -> dict[str, Any]:

@@ -22,8 +22,9 @@ class JsonLoggerCallback(FileLoggerCallback):
         self.update_config(trial, trial.config)
 
     def update_config(self, trial: Trial, config: dict[str, Any]) -> None:
-        write_params_json(trial.local_path, as_values(config))
-        if (pickled := try_pickle(config)) is not None:
+        hidden = trial._run.objects.hide(config)
+        write_params_json(trial.local_path, as_values(hidden))
+        if (pickled := try_pickle(hidden)) and not trial._run.objects.secrets.occur_in(pickled):
             write_to(f"{trial.local_path}/params.pkl", pickled)
 
     def _open(self, trial: Trial) -> JsonLines:

@@ -75,6 +75,10 @@ class FileLoggerCallback(LoggerCallback):
         if attempt != len(trial._job.attempts):
             writer = self._open(trial)
             writers[trial] = (len(trial._job.attempts), writer)
+        objects = trial._run.objects
+        if objects.secrets:
+            result = {**result, "config": objects.hide(result["config"])} if "config" in result else result
+            result = objects.secrets.redact_values(as_values(result))
         self._append(writer, trial, as_values(result))
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:

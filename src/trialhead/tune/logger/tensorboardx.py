@@ -19,7 +19,7 @@ class TBXLoggerCallback(FileLoggerCallback):
     _built_in_view = "tensorboard"
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        self._open(trial).append([], finished_with=as_values(trial.config))
+        self._open(trial).append([], finished_with=as_values(trial._run.objects.hide(trial.config)))
         super().log_trial_end(trial, failed)
 
     def _open(self, trial: Trial) -> EventFile:
