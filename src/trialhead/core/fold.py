@@ -166,6 +166,7 @@ def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
         start_iteration=resumed.iteration if resumed else 0,
         start_total_s=resumed.total_s if resumed else 0.0,
         config=job.config,
+        seed=event.seed,
     )
     if source:
         source.last_seen_at = event.t

@@ -31,6 +31,7 @@ class Attempt(Struct, gc=False):
     failure: Failure | None = None
     later_failures: tuple[Failure, ...] = ()
     peak_memory: int = 0
+    seed: int | None = None
 
 
 class Row(Struct, gc=False):

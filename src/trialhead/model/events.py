@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from trialhead.model.provenance import Provenance
 from trialhead.model.resources import Node, ProcessMemory, Request, Slot, Wait
 from trialhead.model.specs import Failure, Reason, RunSpec, Severity, StoredFile
 from trialhead.model.values import Values
@@ -59,6 +60,7 @@ class DriverStarted(Event, frozen=True):
     resume_call: str  # What to run to go on after an interruption.
     settings: Values = {}  # What a restore builds the run's plug-ins from.
     search: Values = {}  # For people: "space", "searcher" and "scheduler".
+    provenance: Provenance | None = None
 
 
 class DriverStopped(Event, frozen=True):
@@ -119,6 +121,7 @@ class AttemptStarted(Event, frozen=True):
     attempt: int  # From 1.
     slots: tuple[Slot, ...]
     resume_from: int | None = None  # A checkpoint.
+    seed: int | None = None  # Of rank 0's generators. Rank r has seed + r.
 
 
 class WorkerReady(Event, frozen=True):

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trialhead.checkpoints import Checkpoint, checkpoint_at
 from trialhead.core.rows import FILLED_IN_KEYS, checkpoint_result, last_result_of
-from trialhead.core.state import Job, StoredCheckpoint
+from trialhead.core.state import Attempt, Job, StoredCheckpoint
 from trialhead.model.errors import NotARunError
 from trialhead.model.layout import sweep_address
+from trialhead.model.provenance import Provenance
 from trialhead.model.specs import Objective, Reason
 from trialhead.model.values import are_same, as_number, flatten, lookup
 from trialhead.results import frames
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _R = TypeVar("_R", bound="Result")
 _FIELDS = (
     *("metrics", "config", "checkpoint", "best_checkpoints", "error", "path", "filesystem", "stop_reason"),
-    *("code_version", "return_value", "metrics_dataframe", "rank_metrics_dataframe"),
+    *("code_version", "provenance", "seed", "return_value", "metrics_dataframe", "rank_metrics_dataframe"),
 )
 
 
@@ -138,8 +139,17 @@ class Result:
     @cached_property
     def code_version(self) -> str | None:
         """A digest of the code that made `metrics`."""
-        attempts = [row.attempt for row in self._job.rows[-1:]] or self._job.attempts
-        return self._run.state.drivers[attempts[-1].driver].started.code_version if attempts else None
+        return self._attempt and self._run.state.drivers[self._attempt.driver].started.code_version
+
+    @cached_property
+    def provenance(self) -> Provenance | None:
+        """The git commit, command line and package versions of the `fit()` that made `metrics`."""
+        return self._attempt and self._run.state.drivers[self._attempt.driver].started.provenance
+
+    @cached_property
+    def seed(self) -> int | None:
+        """What its `random`, NumPy and torch were seeded with. Rank r had `seed + r`."""
+        return self._attempt and self._attempt.seed
 
     @cached_property
     def return_value(self) -> Any:
@@ -192,6 +202,11 @@ class Result:
         self._require_run("why()")
         whole = self._run.state.kind == "train"
         return Findings(it for it in why(self._run) if whole or not it.trials or self._job.id in it.trials)
+
+    @property
+    def _attempt(self) -> Attempt | None:
+        """The one that made `metrics`, or else the latest."""
+        return self._job.rows[-1].attempt if self._job.rows else next(reversed(self._job.attempts), None)
 
     def _require_run(self, call: str) -> None:
         if "_run" not in vars(self):
