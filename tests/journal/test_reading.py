@@ -149,7 +149,7 @@ def test_a_reader_follows_a_live_run_and_takes_no_offence_at_half_a_line(run):
 @pytest.mark.parametrize(
     "records",
     [
-        [b'{"format":2,"version":"9.0","novelty":1}'],
+        [b'{"format":99,"version":"9.0","novelty":1}'],
         [b'{"format":1,"version":"9.0","segment":3,"after":6}', b'{"e":"Novelty","t":1.0}'],
     ],
 )

@@ -79,7 +79,7 @@ class ScriptedRun:
             path = f"{job.folder}/checkpoint_{job.checkpoints_begun:06}".lstrip("/")
             self.emit(ev.CheckpointBegun, number, job.id, path)
             self.view.storage.write(f"{path}/step", b"%d" % iteration)
-        metrics = self.view.objects.capture(metrics)
+        metrics = self.view.objects.capture_facts(metrics)
         self.emit(ev.Reported, job.id, iteration, metrics, 0.5, 0.5 * iteration, number, other_ranks)
         if checkpoint:
             self.emit(ev.CheckpointCommitted, number, (StoredFile("step", 1),))

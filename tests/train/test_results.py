@@ -17,7 +17,8 @@ def test_the_result_has_the_whole_config_and_the_run_stores_neither_data_nor_sec
 
     assert result.config is config and "sesame" not in repr(result)
     stored = train.Result.from_path(result.path).config
-    assert repr(stored.pop("rows")) == "<ndarray>" and repr(stored.pop("hub")) == "{'hf_token': <hidden>}"
+    assert repr(stored.pop("rows")).startswith("<ndarray of (100000,)")
+    assert repr(stored.pop("hub")) == "{'hf_token': <hidden>}"
     assert stored == settings
     files = [path.read_bytes() for path in Path(result.path).rglob("*") if path.is_file()]
     assert sum(map(len, files)) < 10**5 and not any(b"sesame" in content for content in files)

@@ -53,6 +53,10 @@ class Objects:
         """A config, or a part of one, as it is stored: with stand-ins for objects and secrets."""
         return capture(self.hide(value, secrecy), self.stand_in)
 
+    def capture_facts(self, facts: Any) -> Any:
+        """Not a config, so its keys make nothing secret. Recording it hides the secrets that it quotes."""
+        return capture(facts, self.stand_in)
+
     def hide(self, value: Any, secrecy: Secrecy = Secrecy.NONE) -> Any:
         # A secret that is not in the space gets a place of its own, which no later driver will use again.
         return self.secrets.hide(value, f"{os.urandom(4).hex()}:", secrecy)

@@ -25,7 +25,8 @@ class Secrecy(enum.IntEnum):
     """What a key says of its value."""
 
     NONE = 0
-    UNLESS_PLAIN = 1  # As `acme_key`: secret, unless the value is plain words such as "input_ids".
+    UNLESS_PLAIN_WORD = r"([a-z]{1,19}|[a-z]?[A-Z]{1,4}|([A-Z][a-z]{2,15}){1,4})[0-9]{0,2}"
+_PLAIN = re.compile(rf"{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}})){{0,5}}")
     TEXT = 2
     ANY = 3  # A password may be a number.
 

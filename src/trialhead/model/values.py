@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 
@@ -13,6 +13,10 @@ Values = dict[Any, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 MAX_DEPTH = 64
+_ONLY_A_STAND_IN = (
+    "{} is only a stored run's stand-in for an object or a secret. Objects come back if the run is read with "
+    "trust=True, and secrets are never stored."
+)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -25,6 +29,14 @@ class Opaque(Struct, frozen=True, omit_defaults=True):
 
     def __repr__(self) -> str:
         return self.text
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError(_ONLY_A_STAND_IN.format(self.text))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"There is no {name!r}. {_ONLY_A_STAND_IN.format(self.text)}")
 
 
 class Array(Struct, frozen=True):
@@ -76,10 +88,7 @@ def are_same(one: Any, other: Any) -> bool:
 def refuse_stand_ins(name: str, given: Any) -> None:
     """For a config that the user may have taken from a stored run."""
     for opaque in opaque_leaves(given):
-        raise ValueError(
-            f"{name} holds {opaque.text}, which is only a stored run's stand-in for a secret or an object. "
-            "Put the real value there. Objects come back if the run is read with trust=True."
-        )
+        raise ValueError(f"{name} needs a real value. {_ONLY_A_STAND_IN.format(opaque.text)}")
 
 
 def opaque_leaves(value: Any) -> Iterator[Opaque]:

@@ -139,17 +139,17 @@ class Result:
     @cached_property
     def code_version(self) -> str | None:
         """A digest of the code that made `metrics`."""
-        return self._attempt and self._run.state.drivers[self._attempt.driver].started.code_version
+        return self._run.state.drivers[self._attempt.driver].started.code_version if self._attempt else None
 
     @cached_property
     def provenance(self) -> Provenance | None:
         """The git commit, command line and package versions of the `fit()` that made `metrics`."""
-        return self._attempt and self._run.state.drivers[self._attempt.driver].started.provenance
+        return self._run.state.drivers[self._attempt.driver].started.provenance if self._attempt else None
 
     @cached_property
     def seed(self) -> int | None:
         """What its `random`, NumPy and torch were seeded with. Rank r had `seed + r`."""
-        return self._attempt and self._attempt.seed
+        return self._attempt.seed if self._attempt else None
 
     @cached_property
     def return_value(self) -> Any:

@@ -51,7 +51,7 @@ class Controller:
 
     def explain(self, trial: Trial, kind: str, message: str, **facts: Any) -> None:
         if not self.replaying:
-            self._explained[trial.trial_id] = Reason(kind, message, self._run.objects.capture(facts))
+            self._explained[trial.trial_id] = Reason(kind, message, self._run.objects.capture_facts(facts))
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
         if self.replaying or trial.status not in (Trial.RUNNING, Trial.PENDING):
