@@ -25,8 +25,7 @@ class Secrecy(enum.IntEnum):
     """What a key says of its value."""
 
     NONE = 0
-    UNLESS_PLAIN_WORD = r"([a-z]{1,19}|[a-z]?[A-Z]{1,4}|([A-Z][a-z]{2,15}){1,4})[0-9]{0,2}"
-_PLAIN = re.compile(rf"{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}})){{0,5}}")
+    UNLESS_PLAIN = 1  # As `acme_key`: secret, unless the value is plain words such as "input_ids".
     TEXT = 2
     ANY = 3  # A password may be a number.
 
@@ -59,7 +58,8 @@ _ABOUT = _words(
     "provider len length size dim count num number prob rate ratio weight field column header expiry ttl"
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*")
-_PLAIN = re.compile(r"[A-Za-z]?[a-z]{0,18}[0-9]{0,2}([_ ./-]([a-z]{1,19}[0-9]{0,2}|[0-9]{1,3})){0,5}")
+_PLAIN_WORD = r"([a-z]{1,19}|[a-z]?[A-Z]{1,4}|([A-Z][a-z]{2,15}){1,4})[0-9]{0,2}"
+_PLAIN = re.compile(rf"{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}})){{0,5}}")
 _SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Za-z_]*\]")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^\s/@]+)@")
 _MASK = re.compile(rb"\0secret at ([0-9a-f]+)\0")
