@@ -1,16 +1,12 @@
-import contextlib
-import http.client
-import http.server
 import os
 import socket
 import sys
-import threading
 
 import pytest
 from msgspec.structs import replace
 
 from tests.doctor.calling import Report, call
-from tests.support.s3 import SECRET, free_ports
+from tests.support.s3 import SECRET, drop_condition, free_ports, proxy
 from trialhead.cli.app import run
 from trialhead.doctor import nodes, rank
 from trialhead.doctor.survey import survey
@@ -78,33 +74,8 @@ def test_an_address_where_no_cluster_answers_fails_and_does_not_hang(tmp_path):
         )
 
 
-@contextlib.contextmanager
-def without_conditions(server):
-    """A proxy that drops the header of put-if-absent."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def forward(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            del self.headers["If-None-Match"]
-            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
-                connection.request(self.command, self.path, body, dict(self.headers))
-                answer = connection.getresponse()
-                self.send_response_only(answer.status)
-                for name, value in answer.getheaders():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(answer.read())
-
-        do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = forward
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_port}"
-        proxy.shutdown()
-
-
 def test_a_store_that_ignores_put_if_absent_gets_a_warning(moto_bucket):
-    with without_conditions(moto_bucket.server) as endpoint:
+    with proxy(moto_bucket.server, drop_condition) as endpoint:
         report = Report("--storage", moto_bucket.uri, AWS_ENDPOINT_URL=endpoint)
     driver, node = (check for check in report.checks if check["kind"] == "storage")
     assert (driver["status"], node["status"]) == ("warning", "ok") and "ignores put-if-absent" in driver[

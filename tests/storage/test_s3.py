@@ -1,20 +1,17 @@
 """Credentials, endpoints, outages and forks, against real servers."""
 
-import contextlib
-import http.server
 import json
 import os
 import pickle
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.s3 import KEY, SECRET, free_ports, point_at
+from tests.support.s3 import KEY, SECRET, free_ports, point_at, refusal, scripted_server
 from trialhead.storage import StorageError, open_storage
 from trialhead.storage.address import parse_uri
 from trialhead.storage.client import QUICK, Client
@@ -27,36 +24,7 @@ def failure_of(uri):
     return raised.value
 
 
-@contextlib.contextmanager
-def scripted_server(answer):
-    """`answer(request)` gives the status, the body and the headers."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def respond(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, body, headers = answer(self)
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), "ETag": '"1"', **headers}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body.encode())
-
-        do_GET = do_PUT = do_HEAD = do_POST = respond
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
 EMPTY_LISTING = (200, "<ListBucketResult></ListBucketResult>", {})
-
-
-def refusal(status, code):
-    return status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>", {}
 
 
 def test_the_probe_tells_missing_credentials(bucket, monkeypatch):
@@ -101,12 +69,6 @@ def test_the_probe_tells_a_wrong_endpoint(monkeypatch):
             point_at(endpoint, monkeypatch)
             error = failure_of("s3://b/runs")
             assert error.kind == "endpoint" and endpoint in str(error)
-
-
-def test_the_probe_warns_of_a_store_that_ignores_put_if_absent(monkeypatch):
-    with scripted_server(lambda request: EMPTY_LISTING) as url:
-        point_at(url, monkeypatch)
-        assert "ignores put-if-absent" in open_storage("s3://b/runs").probe()[0]
 
 
 def test_throttling_is_retried_and_told(monkeypatch):

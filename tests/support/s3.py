@@ -6,6 +6,8 @@ A folder's conftest.py imports the fixtures that its tests use. Each server star
 import atexit
 import contextlib
 import functools
+import http.client
+import http.server
 import os
 import random
 import shutil
@@ -240,6 +242,52 @@ class Relay:
         self.cut()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+
+@contextlib.contextmanager
+def scripted_server(answer, tls=None):
+    """`answer(request)` gives the status, the body and the headers. The request's body is `request.body`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def respond(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body, headers = answer(self)
+            self.send_response_only(status)
+            for name, value in {"Content-Length": len(body), "ETag": '"1"', **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body.encode() if isinstance(body, str) else body)
+
+        do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = respond
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def refusal(status, code):
+    return status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>", {}
+
+
+def proxy(server, interfere):
+    """Passes each request on, unless `interfere(request)` answers it."""
+
+    def forward(request):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request(request.command, request.path, request.body, dict(request.headers))
+            answer = connection.getresponse()
+            return answer.status, answer.read(), dict(answer.getheaders())
+
+    return scripted_server(lambda request: interfere(request) or forward(request))
+
+
+def drop_condition(request):
+    del request.headers["If-None-Match"]
 
 
 @functools.cache

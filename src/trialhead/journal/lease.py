@@ -12,7 +12,8 @@ import os
 import re
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -163,8 +164,35 @@ class Lease:
             self.number = number + 1
             now, records = time.time(), before.records if before else 0
             self._claim = Claim(*me, beat=now, records=records, since=now, thread=thread)
-            with suppress(FileExistsError):  # Another driver was quicker; the next turn names it.
+            # If another driver is quicker, the next turn names it.
+            with suppress(FileExistsError), self._alone(timeout_s):
                 return storage.create(_path(self.number), self._encoded())
+
+    @contextmanager
+    def _alone(self, timeout_s: float) -> Iterator[None]:
+        """Stands in for put-if-absent. Of two that each write a bid and then list, one sees the other's."""
+        storage = self._storage
+        if storage.has_put_if_absent:
+            yield
+            return
+        bids = f"{_path(self.number)}.bid-"
+        own = bids + os.urandom(6).hex()
+        first_seen: dict[tuple[str, float], float] = {}
+        try:
+            while True:
+                storage.write(own, b"1")
+                now, entries = time.monotonic(), list(storage.list(LEASES))
+                rivals = (it for it in entries if it.path.startswith(bids) and it.size and it.path != own)
+                ages = [now - first_seen.setdefault((it.path, it.modified), now) for it in rivals]
+                # A bid that stays unchanged for so long is a dead driver's.
+                if all(age > timeout_s for age in ages) or storage.is_file(_path(self.number)):
+                    break
+                storage.write(own, b"")  # Withdrawn, also where nothing may be deleted.
+                time.sleep(os.urandom(1)[0] / 255 * (0.2 + 4 * (time.monotonic() - now)))
+            yield
+        finally:
+            with suppress(StorageError):
+                storage.remove([own])
 
     def _encoded(self) -> bytes:
         return msgspec.json.encode(self._claim).ljust(RESERVED_BYTES if self._storage.local_root else 0)
@@ -209,6 +237,9 @@ class Lease:
         self.check_successor()
         if not self._storage.is_file(_path(self.number)):
             raise LeaseLostError(self._storage.uri, "its folder was moved or removed")
+        stored = None if self._storage.has_put_if_absent else _read(self._storage, self.number)
+        if stored and stored.since != self._claim.since:  # One that was paused between its bid and its write.
+            raise LeaseLostError(self._storage.uri, f"process {stored.pid} on {stored.host} took it over")
 
     def lost(self) -> LeaseLostError:
         number, claim = latest_claim(self._storage)

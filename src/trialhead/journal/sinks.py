@@ -9,7 +9,7 @@ from trialhead.journal.lease import Lease
 from trialhead.journal.segments import Framer, segment_path
 from trialhead.model import layout
 from trialhead.storage import Storage
-from trialhead.storage.local import LocalStorage, sync_path
+from trialhead.storage.local import LocalStorage, sync_descriptor, sync_path
 
 
 class Sink(ABC):
@@ -45,6 +45,8 @@ class SegmentSink(Sink):
 
     def store(self, records: list[bytes]) -> None:
         self.start_segment(records)
+        if not self._storage.has_put_if_absent:  # One that came just now may have missed or replaced these.
+            self._lease.check_successor()
         self.stored += len(records)
 
 
@@ -75,7 +77,7 @@ class AppendSink(Sink):
         stored = self.stored
         if self._descriptor is not None and stored > self.synced:
             with self._storage.errors("sync", self._path()):
-                os.fsync(self._descriptor)
+                sync_descriptor(self._descriptor)
                 if not self._name_is_synced:
                     if self.segment > 1:  # Its driver may have been killed before it could.
                         sync_path(self._storage.uri_of(segment_path(self.segment - 1)))

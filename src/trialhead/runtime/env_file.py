@@ -16,7 +16,9 @@ _REFERENCE = re.compile(
     r"\\(?P<escaped>\$)|\$\{(?P<braced>\w+)(?::(?P<mode>[-+])(?P<other>[^}]*))?\}|\$(?P<bare>[A-Za-z_]\w*)"
 )
 _CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
-_SECRET_NAME = re.compile(r"(?i)secret|token|pass|credential|auth|key|private|webhook|dsn|cookie")
+_SECRET_NAME = re.compile(
+    r"(?i)secret|token|pass|credential|auth|key|private|webhook|dsn|cookie|connection_?string"
+)
 _BLANKS = " \t\xa0\u202f\ufeff"
 
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode
 
 from trialhead.storage.base import join
+from trialhead.storage.errors import PROVIDERS
 from trialhead.storage.redaction import keep_secret, redact
 
-PROVIDERS = {
-    "s3": "s3",
-    "s3a": "s3",
-    "gs": "gcs",
-    "gcs": "gcs",
-    "az": "azure",
-    "abfs": "azure",
-    "abfss": "azure",
-}
 OPTIONS = {
     "s3": ("endpoint_override", "scheme", "region", "tls_ca_file_path"),
     "gcs": ("endpoint_override", "scheme"),
@@ -33,6 +26,7 @@ class Address(NamedTuple):
     account_host: str = ""  # Azure's container@account.dfs.core.windows.net.
     anonymous: bool = False
     keys: tuple[str, str] | None = None  # From the URI itself.
+    opened_in: str = ""  # The folder to which a credentials file's path is relative. Workers have another.
 
     @property
     def provider(self) -> str:
@@ -92,6 +86,8 @@ def parse_uri(uri: str) -> tuple[Address, str]:
             "as ?endpoint_override=http://host:port."
         )
     address = Address(scheme, bucket, options)
+    if provider == "gcs" and not os.path.isabs(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or "/"):
+        address = address._replace(opened_in=os.getcwd())
     if provider == "s3" and colon:
         address = address._replace(keys=(unquote(name), unquote(secret)))
     elif user == "anonymous":

@@ -10,13 +10,10 @@ from trialhead.model.errors import MissingExtraError
 from trialhead.storage.address import Address
 from trialhead.storage.redaction import keep_secret
 from trialhead.storage.retry import RequestError, kind_of_text
+from trialhead.storage.settings import variable
 
 # obstore asks again five minutes before this runs out; botocore never hands out less than ten.
 CREDENTIAL_LIFE = timedelta(minutes=6)
-
-
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
 
 
 def botocore_session() -> Any:
@@ -31,16 +28,16 @@ class AwsSettings:
     """botocore is slow to import, so it is asked only for what the URI and the variables leave open."""
 
     def __init__(self, address: Address) -> None:
-        self.endpoint = address.endpoint or _variable(
+        self.endpoint = address.endpoint or variable(
             "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
         )
-        self.region = address.option("region") or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        self.ca_file = address.option("tls_ca_file_path") or _variable("AWS_CA_BUNDLE")
-        key, secret = address.keys or (_variable("AWS_ACCESS_KEY_ID"), _variable("AWS_SECRET_ACCESS_KEY"))
-        self._fixed = (key, secret, None if address.keys else _variable("AWS_SESSION_TOKEN"))
+        self.region = address.option("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+        self.ca_file = address.option("tls_ca_file_path") or variable("AWS_CA_BUNDLE")
+        key, secret = address.keys or (variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"))
+        self._fixed = (key, secret, None if address.keys else variable("AWS_SESSION_TOKEN"))
         self._refreshing: Any = None
         lacks_keys = not (key and secret) and not address.anonymous
-        has_config = os.path.isfile(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config"))
+        has_config = os.path.isfile(os.path.expanduser(variable("AWS_CONFIG_FILE") or "~/.aws/config"))
         if lacks_keys or (has_config and not (self.endpoint and self.region)):
             self._ask_botocore(lacks_keys)
         if self.endpoint and not self.endpoint.startswith(("http://", "https://")):

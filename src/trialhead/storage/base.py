@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
+from trialhead.storage.errors import StorageError
+
 CHUNK_BYTES = 1 << 20
 
 _T = TypeVar("_T")
@@ -74,6 +76,11 @@ class Storage(ABC):
     local_root: str | None = None
     on_retry: Callable[[str], None] | None = None  # Told of each error that is retried. Not pickled.
     transfers = 1  # How many files are worth moving at once.
+
+    @property
+    def has_put_if_absent(self) -> bool:
+        """If not, `create` looks first, and two writers at once may both win. Known after `probe`."""
+        return True
 
     @property
     @abstractmethod
@@ -168,7 +175,29 @@ class Storage(ABC):
 
     @abstractmethod
     def probe(self) -> builtins.list[str]:
-        """Writes and removes a small file. Raises `StorageError` with the cause, or returns warnings."""
+        """Tries what a run does, on a small file. Raises `StorageError`, or returns warnings."""
+
+    def _probe_contents(self, name: str) -> None:
+        """Writes over a file, reads it back, and lists."""
+        self.write(name, b"22")
+        try:
+            is_kept = self.read(name) == b"22"
+        except FileNotFoundError:
+            raise StorageError(
+                "write to", self.uri, "endpoint", "a file that it accepted is not there"
+            ) from None
+        if not is_kept:
+            raise StorageError(
+                "write to", self.uri, "unsupported", "a file does not read back as last written"
+            )
+        builtins.list(self.list(f"{name}-folder"))
+
+    def _probe_removal(self, *names: str) -> builtins.list[str]:
+        try:
+            self.remove(names)
+        except StorageError as error:
+            return [f"Deleting at {self.uri} fails, so old checkpoints will stay: {error.error}"]
+        return []
 
     def removal_clues(self, prefix: str, stored_at: float) -> builtins.list[str]:
         """What the store itself knows about how files below a folder came to be removed."""

@@ -7,9 +7,9 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import IO, Any, TypeVar, cast
 
+from trialhead.model.units import format_bytes
 from trialhead.storage.address import Address
 from trialhead.storage.base import Digest, Entry, Opener, Storage, join
 from trialhead.storage.client import Client
@@ -64,6 +64,7 @@ class BucketStorage(Storage):
     def __init__(self, address: Address, key: str) -> None:
         self._address = address
         self._answered = [False]  # Shared with children, and sent along to workers.
+        self._conditional: list[bool | None] = [None]  # Likewise: whether put-if-absent works, once known.
         self._move_to(join(address.bucket, key))
 
     def _move_to(self, path: str) -> None:
@@ -71,7 +72,7 @@ class BucketStorage(Storage):
         self.uri = self._address.uri(self._prefix)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_conditional": [None], **state})
         keep_secret(*(self._address.keys or ())[1:])
 
     @property
@@ -89,6 +90,10 @@ class BucketStorage(Storage):
         link = self._link
         link.filesystem = link.filesystem or arrow_filesystem(self._address)
         return link.filesystem
+
+    @property
+    def has_put_if_absent(self) -> bool:
+        return self._conditional[0] is not False
 
     def _key(self, path: str) -> str:
         key = join(self._prefix, path)
@@ -117,8 +122,10 @@ class BucketStorage(Storage):
         try:
             with_retries(quiet, "reach", "", lambda: link.client.contact(self._prefix), FIRST_CONTACT_S)
         except StorageError as error:
-            is_store = "status code" in error.error and error.kind == "unavailable"
-            if error.kind in ("unavailable", "other") and not is_store:
+            is_store = error.kind == "unavailable" and (
+                "status code" in error.error or "no token" in error.error
+            )
+            if error.kind in ("unavailable", "unsupported", "other") and not is_store:
                 raise StorageError("reach", self.uri, "endpoint", error.error) from None
             if error.kind != "denied":  # One may be allowed to read and not to list.
                 raise
@@ -133,10 +140,23 @@ class BucketStorage(Storage):
         return io.BufferedReader(raw)
 
     def create(self, path: str, data: bytes) -> None:
-        key, tries = self._key(path), 0
+        if self.has_put_if_absent:
+            try:
+                return self._put_if_absent(path, data)
+            except StorageError as error:
+                if self._conditional[0] or error.kind not in ("unsupported", "other"):
+                    raise
+        if self.is_file(path):
+            raise already_exists(self.uri_of(path))
+        self.write(path, data)
+        self._conditional[0] = False  # Only now is it plain that the condition was what it refused.
+        return None
+
+    def _put_if_absent(self, path: str, data: bytes) -> None:
+        key, tries, conflicts = self._key(path), 0, 0
 
         def request(client: Client) -> None:
-            nonlocal tries
+            nonlocal tries, conflicts
             tries += 1
             try:
                 client.put(key, data, True)
@@ -144,6 +164,9 @@ class BucketStorage(Storage):
                 try:
                     found = client.get(key, 0, len(data) + 1)
                 except FileNotFoundError:
+                    conflicts += 1
+                    if conflicts > 2 and not self._conditional[0]:
+                        raise RequestError("unsupported", "it refuses every put-if-absent") from None
                     raise RequestError("unavailable", "another write to it was under way") from None
                 if tries == 1 or found.data != data:  # Otherwise an earlier try was stored, unanswered.
                     raise
@@ -202,10 +225,13 @@ class BucketStorage(Storage):
 
     def copy(self, path: str, to_path: str) -> None:
         key, to_key = self._key(path), self._key(to_path)
-        if self._ask("read", path, lambda client: client.size(key)) > MAX_COPY_BYTES:
-            super().copy(path, to_path)
-        else:
-            self._ask("copy", path, lambda client: client.copy(key, to_key))
+        if self._ask("read", path, lambda client: client.size(key)) <= MAX_COPY_BYTES:
+            try:
+                return self._ask("copy", path, lambda client: client.copy(key, to_key))
+            except StorageError as error:
+                if error.kind not in ("unsupported", "other"):
+                    raise
+        return super().copy(path, to_path)
 
     def remove(self, paths: Iterable[str]) -> None:
         paths = builtins.list(paths)
@@ -223,19 +249,43 @@ class BucketStorage(Storage):
     def probe(self) -> builtins.list[str]:
         name, warnings = f".trialhead-probe-{os.urandom(6).hex()}", []
         self.create(name, b"1")
-        with suppress(FileExistsError):
-            self.create(name, b"2")
-            warnings.append(
-                f"The store at {self.uri} ignores put-if-absent, so keeping a second driver out of a run "
-                "is best effort there."
-            )
-        if not self.is_file(name):
-            raise StorageError("write to", self.uri, "endpoint", "a file that it accepted is not there")
         try:
-            self.remove([name])
+            if lack := self._probe_put_if_absent(name):
+                warnings.append(
+                    f"The store at {self.uri} {lack} put-if-absent. Keeping a second driver out of a run is "
+                    "best effort there: it holds if the store lists each file as soon as it is written."
+                )
+            self._probe_contents(name)
+            warnings += self._probe_parts(f"{name}-parts")
         except StorageError as error:
-            warnings.append(f"Deleting at {self.uri} fails, so old checkpoints will stay: {error.error}")
+            if error.kind != "unavailable":
+                self._probe_removal(name)
+            raise
+        warnings += self._probe_removal(name, f"{name}-parts")
         return warnings + self._ask("read", "", lambda client: client.rule_warnings(self._prefix))
+
+    def _probe_put_if_absent(self, name: str) -> str | None:
+        if not self.has_put_if_absent:
+            return "lacks"
+        try:
+            self._ask("write", name, lambda client: client.put(self._key(name), b"2", True))
+        except FileExistsError:
+            self._conditional[0] = True
+            return None
+        self._conditional[0] = False
+        return "ignores"
+
+    def _probe_parts(self, name: str) -> builtins.list[str]:
+        try:
+            self._ask("write", name, lambda client: client.put_one_part(self._key(name)))
+        except StorageError as error:
+            if error.kind == "unavailable":
+                raise
+            limit = format_bytes(SINGLE_PUT_BYTES)
+            return [
+                f"Uploads in parts to {self.uri} fail, so no file over {limit} can be stored: {error.error}"
+            ]
+        return []
 
     def removal_clues(self, prefix: str, stored_at: float) -> builtins.list[str]:
         key = self._key(prefix)

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from trialhead.model.errors import MissingExtraError
 from trialhead.storage.address import Address
 from trialhead.storage.aws import AwsSettings
+from trialhead.storage.azure import AzureSettings
 from trialhead.storage.base import Entry
 from trialhead.storage.bucket_rules import BucketRules
+from trialhead.storage.gcs import GoogleSettings
 from trialhead.storage.redaction import redact
 from trialhead.storage.retry import RequestError, kind_of_text
 
@@ -32,6 +34,7 @@ _NO_CREDENTIALS: dict[str, dict[str, Any]] = {
 class Pace(NamedTuple):
     timeout_s: float  # For an answer to begin, which includes sending the body.
     retries: int  # Within obstore, where they save the parts that a large file has already sent.
+    deletes_singly: bool = False
 
 
 FIRST_CONTACT, QUICK, SLOW, MULTIPART = Pace(3.5, 0), Pace(20, 0), Pace(300, 0), Pace(300, 6)
@@ -54,11 +57,15 @@ class Client:
         self._obstore: Any = obstore
         self._address = address
         self._aws = AwsSettings(address) if address.provider == "s3" else None
+        self._azure = AzureSettings(address) if address.provider == "azure" else None
+        self._google = GoogleSettings(address) if address.provider == "gcs" else None
+        self._delete_pace = QUICK
         self._stores: dict[Pace, Any] = {}
 
     def _build(self, pace: Pace) -> Any:
-        address, aws, stores = self._address, self._aws, self._obstore.store
-        endpoint = aws.endpoint if aws else address.endpoint
+        address, stores = self._address, self._obstore.store
+        aws, azure, google = self._aws, self._azure, self._google
+        endpoint = aws.endpoint if aws else azure.endpoint if azure else address.endpoint
         is_plain = bool(endpoint and endpoint.startswith("http://"))
         client: dict[str, Any] = {
             "connect_timeout": timedelta(seconds=min(pace.timeout_s, 5)),
@@ -72,16 +79,18 @@ class Client:
         shared: dict[str, Any] = {"config": config, "client_options": client, "retry_config": retry}
         if address.anonymous:
             shared["credential_provider"] = lambda: {**_NO_CREDENTIALS[address.provider], "expires_at": None}
-        if aws is None:
-            config.update(
-                {"base_url" if address.provider == "gcs" else "endpoint": endpoint} if endpoint else {}
-            )
-            if address.provider == "gcs":
-                return stores.GCSStore(address.bucket, **shared)
-            config.update(
-                {"account_name": address.account_host.partition(".")[0]} if address.account_host else {}
-            )
+        if google:
+            config.update(google.config)
+            if google.refreshing:
+                shared["credential_provider"] = google.credentials
+            return stores.GCSStore(address.bucket, **shared)
+        if azure:
+            config.update(azure.config)
+            if azure.key or azure.sas:
+                shared["credential_provider"] = azure.credentials
             return stores.AzureStore(address.bucket, **shared)
+        assert aws
+        config.update({"disable_bulk_delete": True} if pace.deletes_singly else {})
         # TLS protects the body, and hashing it again for the signature would take most of an upload's CPU.
         config.update(region=aws.region or "us-east-1", unsigned_payload=not is_plain)
         if endpoint:
@@ -98,6 +107,8 @@ class Client:
     def _request(self, pace: Pace) -> Iterator[Any]:
         errors = self._obstore.exceptions
         if pace not in self._stores:
+            if self._google and self._google.refreshing:
+                self._google.credentials()  # So that a failure is raised as it is, not wrapped by obstore.
             try:
                 self._stores[pace] = self._build(pace)
             except (errors.BaseError, OSError) as error:
@@ -106,6 +117,8 @@ class Client:
             yield self._stores[pace]
         except errors.AlreadyExistsError:
             raise FileExistsError from None
+        except NotImplementedError as error:
+            raise RequestError("unsupported", _summary(error)) from None
         except (errors.BaseError, FileNotFoundError) as error:
             text = _summary(error)
             if self._aws and _WRONG_REGION.search(text) and self._aws.find_region(self._address.bucket):
@@ -146,6 +159,10 @@ class Client:
         with self._request(MULTIPART) as store:
             store.put(key, iter(parts), chunk_size=part_bytes, max_concurrency=at_once)
 
+    def put_one_part(self, key: str) -> None:
+        with self._request(QUICK) as store:
+            store.put(key, iter([b"1"]), use_multipart=True)
+
     def size(self, key: str) -> int:
         with self._request(QUICK) as store:
             return int(store.head(key)["size"])
@@ -168,8 +185,16 @@ class Client:
             store.copy(key, to_key)
 
     def delete(self, keys: list[str]) -> None:
-        with self._request(QUICK) as store:
-            store.delete(keys)
+        try:
+            with self._request(self._delete_pace) as store:
+                store.delete(keys)
+        except RequestError as error:
+            if not self._aws or error.kind not in ("unsupported", "other"):
+                raise
+            singly = QUICK._replace(deletes_singly=True)
+            with self._request(singly) as store:
+                store.delete(keys)
+            self._delete_pace = singly
 
     @cached_property
     def _rules(self) -> BucketRules | None:

@@ -18,6 +18,7 @@ Kind = Literal[
     "not-a-folder",
     "unavailable",
     "not-shared",
+    "unsupported",
     "other",
 ]
 
@@ -42,7 +43,30 @@ _CAUSES: dict[Kind, tuple[str, str]] = {
         "the worker cannot see the driver's storage",
         "It must be shared: use an object store, or a folder that every node mounts at the same path.",
     ),
+    "unsupported": ("storage lacks an operation that a run needs", "Choose another storage_path."),
     "other": ("storage gave an error", ""),
+}
+_ENDPOINT_FIX = "Check the account, or endpoint_override and scheme in the URI, and that the server is up."
+_FIXES_BY_PLACE: dict[tuple[str, Kind], str] = {
+    (
+        "gcs",
+        "credentials",
+    ): "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`.",
+    ("gcs", "endpoint"): _ENDPOINT_FIX,
+    ("azure", "credentials"): "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with "
+    "AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or, after `az login`, AZURE_STORAGE_AUTH_MODE=login.",
+    ("azure", "endpoint"): _ENDPOINT_FIX,
+    ("folder", "unsupported"): "If this is a mounted bucket, give the bucket itself as storage_path: "
+    "s3://bucket/prefix, gs://bucket/prefix or az://container/prefix. Otherwise choose another folder.",
+}
+PROVIDERS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "az": "azure",
+    "abfs": "azure",
+    "abfss": "azure",
 }
 _KIND_OF_ERRNO: dict[int | None, Kind] = {
     errno.ENOSPC: "full",
@@ -51,6 +75,8 @@ _KIND_OF_ERRNO: dict[int | None, Kind] = {
     errno.EPERM: "denied",
     errno.EROFS: "denied",
     errno.ENOTDIR: "not-a-folder",
+    errno.ENOSYS: "unsupported",
+    errno.ENOTSUP: "unsupported",
 }
 
 
@@ -67,7 +93,8 @@ class StorageError(TrialheadError, OSError):
 
     @property
     def fix(self) -> str:
-        return _CAUSES[self.kind][1]
+        place = PROVIDERS.get(self.uri.partition("://")[0], "folder")
+        return _FIXES_BY_PLACE.get((place, self.kind), _CAUSES[self.kind][1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.operation, self.uri, self.kind, self.error)

@@ -10,6 +10,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, TypeVar
+from urllib.parse import urlsplit
 
 from pyarrow import fs as arrow
 
@@ -65,15 +66,24 @@ def arrow_filesystem(address: Address) -> Any:
         return arrow.GcsFileSystem(
             anonymous=address.anonymous, scheme=scheme or None, endpoint_override=host or None
         )
-    account = address.account_host.partition(".")[0] or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
     if address.anonymous:  # Without a key, pyarrow would go looking for a managed identity.
         raise ValueError(
             f"pyarrow has no anonymous filesystem for {address.uri('')}. Read the checkpoint with "
             "as_directory() or to_directory()."
         )
-    scheme, _, host = (address.endpoint or "").partition("://")
-    server = {"blob_storage_authority": host, "blob_storage_scheme": scheme} if host else {}
-    return arrow.AzureFileSystem(account, account_key=os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"), **server)
+    from trialhead.storage.azure import AzureSettings
+
+    azure = AzureSettings(address)
+    settings = {"sas_token": "?" + azure.sas.lstrip("?")} if azure.sas else {"account_key": azure.key}
+    if azure.endpoint:  # pyarrow adds the account: before an authority that begins with a dot, or as a path.
+        url = urlsplit(azure.endpoint)
+        authority = url.netloc.removeprefix(f"{azure.account}.")
+        authority = authority if authority == url.netloc else f".{authority}"
+        settings.update(
+            blob_storage_authority=authority, dfs_storage_authority=authority.replace(".blob.", ".dfs.")
+        )
+        settings.update(blob_storage_scheme=url.scheme, dfs_storage_scheme=url.scheme)
+    return arrow.AzureFileSystem(azure.account, **settings)
 
 
 class _ArrowFile(io.RawIOBase):
@@ -106,9 +116,8 @@ class _ArrowFile(io.RawIOBase):
 
 
 class FilesystemStorage(Storage):
-    """There is no put-if-absent here, so `create` looks first, and two writers at once may both win."""
-
     transfers = 8
+    has_put_if_absent = False
 
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem = filesystem
@@ -208,7 +217,8 @@ class FilesystemStorage(Storage):
             except BaseException as error:
                 with suppress(Exception):
                     self._filesystem.delete_file(partial)
-                if not isinstance(error, NotImplementedError):
+                is_lacking = isinstance(error, OSError) and kind_of_os_error(error) == "unsupported"
+                if not (is_lacking or isinstance(error, NotImplementedError)):
                     raise
                 return send(target)
             return digest
@@ -275,12 +285,13 @@ class FilesystemStorage(Storage):
         name = f".trialhead-probe-{os.urandom(6).hex()}"
         try:
             hasty.write(name, b"1")
+            hasty._probe_contents(name)
         except FileNotFoundError as error:
             raise StorageError("write to", self.uri, "other", str(error)) from None
         except StorageError as error:
-            raise StorageError("write to", self.uri, error.kind, error.error) from None
-        try:
-            hasty.remove([name])
-        except StorageError as error:
-            return [f"Deleting at {self.uri} fails, so old checkpoints will stay: {error.error}"]
-        return []
+            with suppress(StorageError):
+                if error.kind != "unavailable":
+                    hasty.remove([name])
+            kind = "other" if error.kind == "endpoint" else error.kind
+            raise StorageError("write to", self.uri, kind, error.error) from None
+        return hasty._probe_removal(name)

@@ -16,6 +16,7 @@ from trialhead.storage.errors import StorageError, kind_of_os_error, not_found
 
 PARTIAL_PREFIX = ".trialhead-partial-"
 LOW_SPACE_BYTES = 100_000_000
+_REFUSALS = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EINVAL, errno.EEXIST)
 
 
 class LocalStorage(Storage):
@@ -162,27 +163,68 @@ class LocalStorage(Storage):
         try:
             _make_folders(self.path)
             try:
-                with open(self.uri_of(name), "xb") as stream:
-                    stream.write(bytes(8192))
-            finally:
+                _try_operations(self.uri_of(name), self.uri)
+            except BaseException:
                 with suppress(OSError):
                     os.unlink(self.uri_of(name))
+                raise
             disk = os.statvfs(self.path)
+        except StorageError:
+            raise
         except OSError as error:
             raise StorageError("write to", self.uri, kind_of_os_error(error), str(error)) from error
+        warnings = self._probe_removal(name)
         free = disk.f_bavail * disk.f_frsize
         if disk.f_blocks and free < LOW_SPACE_BYTES:
-            return [f"Only {format_bytes(free)} are free at {self.uri}. A full disk ends the run."]
-        return []
+            warnings.append(f"Only {format_bytes(free)} are free at {self.uri}. A full disk ends the run.")
+        return warnings
+
+
+def _try_operations(file: str, uri: str) -> None:
+    """A mounted bucket may take new files and nothing else."""
+    other, data, step = f"{file}-new", bytes(8192), None
+    try:
+        with open(file, "xb"), open(other, "xb") as stream:
+            stream.write(data)
+        step = "rename a file over another"
+        os.replace(other, file)
+        step = "append to a file"
+        descriptor = os.open(file, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, b"1")
+            sync_descriptor(descriptor)
+            os.write(descriptor, b"1")  # Some mounts finish a file at its first sync.
+        finally:
+            os.close(descriptor)
+        step = "read a file back"
+        with open(file, "rb") as stream:
+            if stream.read() != data + b"11":
+                raise OSError(errno.ENOTSUP, "it differs after a rename and an append")
+        step = "list a folder"
+        with os.scandir(os.path.dirname(file)) as entries:
+            next(entries, None)
+    except OSError as error:
+        with suppress(OSError):
+            os.unlink(other)
+        if step and error.errno in _REFUSALS:
+            raise StorageError(
+                "keep a run at", uri, "unsupported", f"it can't {step}: {error.strerror}"
+            ) from error
+        raise
+
+
+def sync_descriptor(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some mounts have no sync.
+            raise
 
 
 def sync_path(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
-            raise
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|_KEY|PASSWORD)$")
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|_KEY|PASSWORD|CONNECTION_STRING)$")
+_SECRET_FIELD = re.compile(r"(?i)\b(?:AccountKey|sig)=([^;&\s]+)")
 _SECRET_TEXT = (
     r"(://)[^/\s:@]+:(?!\d+[/?\s])[^\s@?]+(?=@)",
     r"(?i)([?&](?:[\w-]*(?:signature|credential|token|_key)|sig)=)[^&\s\"'<]+",
@@ -15,7 +16,11 @@ _secrets: set[str] = set()
 
 
 def keep_secret(*secrets: str | None) -> None:
-    _secrets.update(secret for secret in secrets if secret and len(secret) >= MIN_SECRET_CHARS)
+    """Of a connection string or a shared access signature, also the parts that are secret alone."""
+    for secret in secrets:
+        if secret and len(secret) >= MIN_SECRET_CHARS and secret not in _secrets:
+            _secrets.add(secret)
+            keep_secret(*_SECRET_FIELD.findall(secret))
 
 
 def known_secrets() -> set[str]:

@@ -28,6 +28,7 @@ _SIGNS: tuple[tuple[Kind, str], ...] = (
     ),
     ("full", r"No space left|Quota ?Exceeded|StorageFull|status code: 507"),
     ("denied", r"Access[_ ]?Denied|Permission denied|Forbidden|Read-only file system"),
+    ("unsupported", r"Not[_ ]?Implemented|MethodNotAllowed|(status|status code:|HTTP|error) (405|501|505)\b"),
     (
         "unavailable",
         r"Slow[_ ]?Down|throttl|too many requests|request rate|rate (limit|exceeded)|unavailable|try again"

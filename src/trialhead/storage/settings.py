@@ -1,9 +1,14 @@
-"""Durations that users set through the environment."""
+"""What users set through the environment."""
 
 from __future__ import annotations
 
 import math
 import os
+
+
+def variable(*names: str) -> str | None:
+    """The first of these that is set and not empty."""
+    return next(filter(None, map(os.environ.get, names)), None)
 
 
 def seconds_from_environment(name: str, default: float, at_least: float = 0.0) -> float:
