@@ -12,6 +12,7 @@ from trialhead.checkpoints import Checkpoint
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.trainable.totals import Totals
 from trialhead.tune.trainable.trainable import Trainable, TrainingResult
+from trialhead.worker.metrics import plain_number
 from trialhead.worker.session import Dismissed, Session
 
 _C = TypeVar("_C", bound=Checkpoint)
@@ -66,8 +67,8 @@ class FunctionProgram(_TrialProgram):
     def _report_output(self, session: Session, output: Any) -> None:
         if output is None:
             return
-        if isinstance(output, numbers.Number) or getattr(output, "shape", None) == ():
-            output = {DEFAULT_METRIC: output}
+        if isinstance(number := plain_number(output), numbers.Number):
+            output = {DEFAULT_METRIC: number}
         elif not isinstance(output, Mapping):
             raise ValueError(
                 f"The trainable gave a {type(output).__name__}. Return or yield a dict of metrics, a number, "
