@@ -50,7 +50,9 @@ class FailureNotices:
             return f"{happened} while it was ending"
         if job.status == "ERROR":
             return f"{happened} " + ("with no retry left" if job.failures else "and is not retried")
+        pause_s = job.reason and job.reason.facts.get("pause_s")
+        retried = f"{happened} and will be retried" + (f" in {pause_s:g} s" if pause_s else "")
         if job.resume_from is None:
-            return f"{happened} and will be retried from the start"
+            return f"{retried} from the start"
         checkpoint = self._state.checkpoints[job.resume_from].path.rpartition("/")[2]
-        return f"{happened} and will be retried from {one_line(checkpoint)}"
+        return f"{retried} from {one_line(checkpoint)}"
