@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
+from trialhead.core.score import best_job
 from trialhead.model import events as ev
 from trialhead.model.errors import NotARunError
 from trialhead.model.specs import Objective, Reason, Retention
-from trialhead.results import Result, open_run, ranking
+from trialhead.results import Result, open_run
 from trialhead.results.leaderboard import Leaderboard
 from trialhead.tune.analysis import ExperimentAnalysis
 from trialhead.tune.experiment.trial import Trial
@@ -107,11 +108,12 @@ def test_a_moved_run_reads_back_with_its_objects_and_pickles(tmp_path):
     run.close()
     shutil.move(tmp_path / "old", tmp_path / "new")
 
-    grid = ResultGrid(ExperimentAnalysis(tmp_path / "new"))
+    grid = ResultGrid(ExperimentAnalysis(tmp_path / "new", trust=True))
     for copy in (grid, pickle.loads(pickle.dumps(grid))):
         assert (len(copy), copy.num_terminated, copy.num_errors) == (2, 1, 1)
         assert isinstance(copy.errors[0], ValueError)
-    for result in (grid[0], pickle.loads(pickle.dumps(grid[0])), Result.from_path(f"{grid[0].path}/")):
+    by_path = Result.from_path(f"{grid[0].path}/", trust=True)
+    for result in (grid[0], pickle.loads(pickle.dumps(grid[0])), by_path):
         assert result.config == result.metrics["config"] == {"ratio": Fraction(1, 3)}
         assert result.path == str(tmp_path / "new" / job.folder)
         assert step_of(result.get_best_checkpoint("loss", "min")) == 1
@@ -214,4 +216,4 @@ def test_the_live_leaderboard_agrees_with_get_best_result(steps, mode):
             run.report(jobs[index], {"other": 1} if loss is None else {"loss": loss})
         if look:
             board.update(jobs)
-            assert board.best() is ranking.best_job(run.state, jobs, Objective("loss", mode))
+            assert board.best() is best_job(run.state, jobs, Objective("loss", mode))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from trialhead.core.state import Job, Row, RunState, StoredCheckpoint
-from trialhead.model.specs import Objective
-from trialhead.model.values import Values, as_number, lookup
+from trialhead.model.values import Values, flatten, lookup
 
 FILLED_IN_KEYS = frozenset(
     (
@@ -17,6 +17,7 @@ FILLED_IN_KEYS = frozenset(
         *("time_since_restore", "iterations_since_restore", "experiment_tag"),
     )
 )
+_TURNS = 8
 
 
 class RowCursor:
@@ -97,11 +98,9 @@ def metric_of(state: RunState, job: Job, row: Row, metric: str) -> Any:
     return value
 
 
-def final_score(state: RunState, job: Job, objective: Objective) -> float | None:
-    """The latest value that the job reported for the objective, signed so that higher is better."""
-    for row in reversed(job.rows):
-        value = metric_of(state, job, row, objective.metric)
-        if value is not None:
-            number = as_number(value)
-            return None if number is None else objective.signed(number)
-    return None
+def recent_numbers(state: RunState, rows: Sequence[Row], end: int) -> dict[Any, float]:
+    """The latest of each number, as it stood after `end` rows. A loop may report them in turns."""
+    flat = (flatten(row.report.metrics, state.spec.delimiter) for row in rows[max(0, end - _TURNS) : end])
+    return {
+        key: value for metrics in flat for key, value in metrics.items() if isinstance(value, (int, float))
+    }

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
+from trialhead.core.rows import recent_numbers
 from trialhead.core.state import RunState
 from trialhead.diagnose.facts import Facts
+from trialhead.diagnose.trials import thinned
 
 Sign = Callable[[RunState, Facts, float], bool]
 
@@ -27,7 +30,11 @@ def standstill(state: RunState, facts: Facts, now: float) -> bool:
 
 
 def objective(state: RunState, facts: Facts, now: float) -> bool:
-    return state.kind == "tune" and state.spec.objective is not None
+    """Or, with nothing to rank by, a number that is not finite."""
+    if state.kind == "tune" and state.spec.objective is not None:
+        return True
+    latest = (recent_numbers(state, job.rows, len(job.rows)) for job in thinned(list(state.jobs.values())))
+    return any(not math.isfinite(value) for numbers in latest for value in numbers.values())
 
 
 def early_stops(state: RunState, facts: Facts, now: float) -> bool:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from trialhead.core.rows import FILLED_IN_KEYS, final_score
+from trialhead.core.rows import FILLED_IN_KEYS
+from trialhead.core.score import score
 from trialhead.core.state import Job, RunState
 from trialhead.model import events as ev
 from trialhead.model.specs import Objective
@@ -26,18 +27,18 @@ def completed(state: RunState) -> list[Job]:
 
 
 def scored(state: RunState, jobs: Iterable[Job], objective: Objective) -> list[tuple[Job, float]]:
-    """With their last finite scores, signed so that higher is better."""
-    pairs = ((job, final_score(state, job, objective)) for job in jobs)
-    return [(job, score) for job, score in pairs if score is not None and math.isfinite(score)]
+    """Those with a finite score, signed so that higher is better."""
+    pairs = ((job, score(state, job, objective)) for job in jobs)
+    return [(job, value) for job, value in pairs if value is not None and math.isfinite(value)]
 
 
-def as_reported(score: float, objective: Objective) -> float:
-    return objective.signed(score) + 0  # Never -0.0.
+def as_reported(signed: float, objective: Objective) -> float:
+    return objective.signed(signed) + 0  # Never -0.0.
 
 
 def chosen(state: RunState, job: Job) -> Values:
-    """What the search chose, as it stands now."""
-    flat = flatten(job.config, state.spec.delimiter)
+    """What the search chose, as it was at the latest report."""
+    flat = flatten(job.result_config, state.spec.delimiter)
     return {key: flat.get(key, item) for key, item in job.varied.items()}
 
 
@@ -77,5 +78,5 @@ def outcome_of(state: RunState, job: Job) -> tuple[tuple[str, float], ...]:
         numbers = last_numbers(state, job)
         return tuple((str(key), item) for key, item in numbers.items() if state.spec.metric in (None, key))
     return tuple(
-        (objective.metric, as_reported(score, objective)) for _, score in scored(state, [job], objective)
+        (objective.metric, as_reported(value, objective)) for _, value in scored(state, [job], objective)
     )

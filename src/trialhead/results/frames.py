@@ -19,7 +19,7 @@ def flat_result(run: RunView, job: Job, row: Row) -> dict[Any, Any]:
 
 
 def flat(run: RunView, values: Values) -> dict[Any, Any]:
-    return flatten(run.objects.revive(values), run.state.spec.delimiter)
+    return flatten(run.objects.revive_shown(values), run.state.spec.delimiter)
 
 
 def frame_of(records: Iterable[dict[Any, Any]]) -> DataFrame:

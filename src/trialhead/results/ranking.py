@@ -1,4 +1,4 @@
-"""Which job is the best, and why none is."""
+"""Checks what a caller wants trials ranked by, and says why none is the best."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trialhead.core.rows import metric_of, result_of
+from trialhead.core.score import NAN, SCOPES, rank_of, score
 from trialhead.core.state import Job, Row, RunState
 from trialhead.model.checks import near_match
 from trialhead.model.specs import Mode, Objective
 from trialhead.model.units import count_of
-from trialhead.model.values import as_number, flatten
-
-# How many of a job's latest values each scope looks at.
-_WINDOWS = {"last": 1, "all": None, "avg": None, "last-5-avg": 5, "last-10-avg": 10}
+from trialhead.model.values import flatten
 
 
 def check_mode(mode: Any) -> Mode:
@@ -24,46 +22,13 @@ def check_mode(mode: Any) -> Mode:
 
 
 def check_scope(scope: str) -> None:
-    if scope not in _WINDOWS:
-        raise ValueError(f"scope must be one of {', '.join(map(repr, _WINDOWS))}, not {scope!r}.")
-
-
-def score(state: RunState, job: Job, objective: Objective, scope: str = "last") -> float | None:
-    """Signed, and perhaps NaN. Reports that lack the metric are passed over."""
-    values = []
-    for row in reversed(job.rows):
-        value = metric_of(state, job, row, objective.metric)
-        if isinstance(value, (int, float)):
-            values.append(objective.signed(value))
-            if len(values) == _WINDOWS[scope]:
-                break
-    if not values:
-        return None
-    if scope == "all":
-        return max(filter(math.isfinite, values), default=values[0])
-    return sum(values) / len(values)
-
-
-def best_job(
-    state: RunState, jobs: Iterable[Job], objective: Objective, scope: str = "last", finite_only: bool = True
-) -> Job | None:
-    """The first job wins a tie, and NaN loses to every number."""
-    check_scope(scope)
-    best, best_rank = None, (-1, 0.0)
-    for job in jobs:
-        value = score(state, job, objective, scope)
-        if value is None or (finite_only and not math.isfinite(value)):
-            continue
-        rank = (0, 0.0) if math.isnan(value) else (1, value)
-        if rank > best_rank:
-            best, best_rank = job, rank
-    return best
+    if scope not in SCOPES:
+        raise ValueError(f"scope must be one of {', '.join(map(repr, SCOPES))}, not {scope!r}.")
 
 
 def best_row(state: RunState, job: Job, objective: Objective) -> Row | None:
-    values = ((as_number(metric_of(state, job, row, objective.metric)), row) for row in job.rows)
-    scored = [(objective.signed(value), row) for value, row in values if value is not None]
-    return max(scored, key=lambda pair: pair[0])[1] if scored else None
+    ranks = ((rank_of(metric_of(state, job, row, objective.metric), objective), row) for row in job.rows)
+    return max((it for it in ranks if it[0][0] > NAN), key=lambda it: it[0], default=(None, None))[1]
 
 
 def why_no_best(state: RunState, jobs: Sequence[Job], objective: Objective, scope: str = "last") -> str:

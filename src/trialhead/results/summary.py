@@ -32,8 +32,12 @@ def tally(run: RunView) -> str:
 
 
 def best_text(state: RunState, board: Leaderboard, job: Job) -> str:
-    metric = state.spec.objective.metric if state.spec.objective else ""
-    return f"{one_line(metric)}={format_value(board.value_of(job))} in trial {label_of(job)}"
+    """As in "loss=0.3 in trial a1". Under `Repeater`, the value is the config's mean."""
+    objective, standing = state.spec.objective, board.standing_of(job)
+    assert objective and standing
+    value = f"{one_line(objective.metric)}={format_value(objective.signed(standing.mean))}"
+    where = f", the mean of {standing.repeats} repeats, best in" if standing.repeats > 1 else " in"
+    return f"{value}{where} trial {label_of(job)}" + ", which failed" * (not standing.did_not_fail)
 
 
 def facts_of(run: RunView, board: Leaderboard, more: Sequence[Fact] = ()) -> list[Fact]:
@@ -41,7 +45,7 @@ def facts_of(run: RunView, board: Leaderboard, more: Sequence[Fact] = ()) -> lis
     facts = _training_facts(run) if state.kind == "train" else _sweep_facts(run, board)
     facts += more
     facts += [("Error", text) for text in _error_groups(run)]
-    facts.append(("Results", one_line(run.storage.uri)))
+    facts.append(("Results", one_line(run.address)))
     if run.outcome in ("interrupted", "failed") and run.stop_reason is not None:
         facts.append(("Stopped", one_line(str(run.stop_reason).partition("\n")[0], 400)))
     if run.outcome == "interrupted" and state.drivers:
@@ -61,8 +65,10 @@ def _sweep_facts(run: RunView, board: Leaderboard) -> list[Fact]:
         facts.append(("Search", _why_search_ended(state, state.search_ended)))
     if (best := board.best()) is not None:
         facts.append(("Best", best_text(state, board, best)))
-        if best.config:
-            facts.append(("Config", one_line(repr(best.config), MAX_CONFIG_CHARS)))
+        if best.result_config:
+            facts.append(("Config", one_line(repr(best.result_config), MAX_CONFIG_CHARS)))
+        if (failed := board.failed_but_better()) is not None:
+            facts.append(("Note", f"{best_text(state, board, failed)}, scored better and is passed over"))
     elif state.spec.objective is not None and state.jobs:
         facts.append(("Best", "none. " + printable(why_no_best(state, run.jobs(), state.spec.objective))))
     return facts

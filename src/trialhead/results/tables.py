@@ -73,8 +73,8 @@ def label_of(job: Job) -> str:
 
 
 def chosen_values(state: RunState, job: Job) -> Values:
-    """What the search chose, as it stands now. With nothing chosen, the whole config."""
-    flat = flatten(job.config, state.spec.delimiter)
+    """What the search chose, as it was at the latest report. With nothing chosen, the whole config."""
+    flat = flatten(job.result_config, state.spec.delimiter)
     return {key: flat.get(key, value) for key, value in job.varied.items()} or flat
 
 

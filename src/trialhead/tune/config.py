@@ -76,14 +76,18 @@ class CheckpointConfig:
 
     Args:
         num_to_keep: For each trial: the best by score, or else the newest. Its latest stays too.
+        checkpoint_score_order: "min" or "max". Unless it is set, the run's mode. For another attribute than
+            the run's metric, its name comes first: "val_loss" is minimised, and "accuracy" maximised. If
+            the name doesn't say, the checkpoint at the other extreme stays too.
         checkpoint_frequency: A class trainable saves every so many iterations.
         checkpoint_at_end: A class trainable saves when it ends. By default it does.
-        keep_best_trials: Across the run, only so many finished trials keep their checkpoints.
+        keep_best_trials: Across the run, only so many finished trials keep their checkpoints. With a
+            score attribute, the best checkpoints of as many trials stay too.
     """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
-    checkpoint_score_order: str = "max"
+    checkpoint_score_order: str | None = None
     checkpoint_frequency: int = 0
     checkpoint_at_end: bool | None = None
     _: KW_ONLY
@@ -94,7 +98,8 @@ class CheckpointConfig:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, str, "a metric's name")
-        check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
+        if self.checkpoint_score_order is not None:
+            check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
         check_count("checkpoint_frequency", self.checkpoint_frequency, least=0)
         _check_flags(self, "checkpoint_at_end")
 

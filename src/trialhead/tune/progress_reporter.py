@@ -10,6 +10,7 @@ from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from trialhead.core.rows import FILLED_IN_KEYS, last_result_of
+from trialhead.core.score import FINITE, ranked
 from trialhead.model.specs import Objective
 from trialhead.model.units import format_duration
 from trialhead.model.values import Values, flatten
@@ -136,10 +137,14 @@ class TuneReporterBase(ProgressReporter):
         lines += [one_line(line) for info in sys_info if info for line in str(info).splitlines()]
         if trials and self._metric and self._mode:
             state, objective = trials[0]._run.state, Objective(self._metric, self._mode)
-            if (best := ranking.best_job(state, (trial._job for trial in trials), objective)) is not None:
-                value = objective.signed(ranking.score(state, best, objective) or 0.0)
-                values = format_pairs({self._metric: value}), format_pairs(chosen_values(state, best))
-                lines.append(f"Current best trial: {best.id} with {values[0]} ({values[1]})")
+            best = ranked(state, (trial._job for trial in trials), objective)[0]
+            if best.kind == FINITE:
+                job = state.jobs[best.job]
+                value = format_pairs({self._metric: objective.signed(best.mean)})
+                value += f", the mean of {best.repeats} repeats" * (best.repeats > 1)
+                lines.append(
+                    f"Current best trial: {job.id} with {value} ({format_pairs(chosen_values(state, job))})"
+                )
         return [*lines, f"Number of trials: {len(trials)}{planned}" + (f" ({by_status})" if trials else "")]
 
     def _tables(self, trials: list[Trial], done: bool) -> list[Table]:
@@ -162,13 +167,12 @@ class TuneReporterBase(ProgressReporter):
     def _choose(self, trials: list[Trial], limit: int) -> list[Trial]:
         """Each status gets a fair share of the rows."""
         if self._sort_by_metric and self._metric and self._mode:
-            objective = Objective(self._metric, self._mode)
-
-            def rank(trial: Trial) -> float:
-                score = ranking.score(trial._run.state, trial._job, objective)
-                return math.inf if score is None or math.isnan(score) else -score
-
-            trials = sorted(trials, key=rank)
+            by_id, objective = (
+                {trial.trial_id: trial for trial in trials},
+                Objective(self._metric, self._mode),
+            )
+            standings = ranked(trials[0]._run.state, (trial._job for trial in trials), objective)
+            trials = [by_id[standing.job] for standing in standings]
         groups = [[trial for trial in trials if trial.status == status] for status in _STATUS_ORDER]
         chosen = set(islice(filter(None, chain.from_iterable(zip_longest(*groups))), limit))
         return [trial for group in groups for trial in group if trial in chosen]
@@ -178,7 +182,8 @@ class TuneReporterBase(ProgressReporter):
         for trial in trials:
             state, job = trial._run.state, trial._job
             results.append(flatten(last_result_of(state, job), state.spec.delimiter))
-            configs.append({**job.varied, **job.config, **flatten(job.config, state.spec.delimiter)})
+            config = job.result_config
+            configs.append({**job.varied, **config, **flatten(config, state.spec.delimiter)})
         parameters = self._parameter_columns or {key: key for trial in trials for key in trial._job.varied}
         metrics = {**self._metric_columns, **self._infer(results)}
         columns = [

@@ -79,6 +79,9 @@ class ResultGrid:
     ) -> Result:
         """The result of the best trial. If no trial can be ranked, a `RuntimeError` says why.
 
+        A failed trial wins only if no other has a finite score. Under `Repeater`, it is the best repeat of
+        the config with the best mean.
+
         `metric` and `mode` default to the run's. `scope` says what stands for a trial: its `"last"` value,
         the best of `"all"`, or a mean (`"avg"`, `"last-5-avg"`, `"last-10-avg"`).
         """

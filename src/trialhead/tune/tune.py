@@ -203,7 +203,8 @@ def _checkpoint_config(given: Any, keep: int | None, score: str | None, frequenc
         changes["num_to_keep"] = keep
     if score is not None:
         changes["checkpoint_score_attribute"] = score.removeprefix("min-")
-        changes["checkpoint_score_order"] = "min" if score.startswith("min-") else "max"
+        if score.startswith("min-"):
+            changes["checkpoint_score_order"] = "min"
     if frequency:
         changes["checkpoint_frequency"] = frequency
     return dataclasses.replace(config.checkpoint_config, **changes)

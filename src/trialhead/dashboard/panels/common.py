@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from trialhead.core.rows import metric_of
-from trialhead.core.state import Job, RunState
+from trialhead.core.state import Job
 from trialhead.dashboard.follow import FollowedRun
 from trialhead.diagnose.trials import thinned
 from trialhead.model.errors import TrialheadError
@@ -58,11 +57,6 @@ def cell(value: Any, width: int = 80) -> float | str:
 
 def identity(job: Job) -> dict[str, Any]:
     return {"id": job.id, "label": label_of(job), "state": state_word(job)}
-
-
-def last_value(state: RunState, job: Job, metric: str) -> float | None:
-    values = (metric_of(state, job, row, metric) for row in reversed(job.rows))
-    return finite(next((value for value in values if value is not None), None))
 
 
 def ends_kept(items: Sequence[_T], limit: int) -> Sequence[_T]:

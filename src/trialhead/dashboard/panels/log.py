@@ -24,6 +24,7 @@ def log(run: FollowedRun, query: Query) -> dict[str, Any]:
         if (tail := _tail(run.storage, part, room - len(output))) is None:
             break
         output, left_out = tail[0] + output, left_out + tail[1]
+    output = run.view.objects.secrets.redact_bytes(output)  # An older version stored them.
     lines = output.decode(errors="replace").removesuffix("\n").split("\n") if output else []
     whole_lines = lines[1:] if left_out and len(lines) > 1 else lines
     return {"lines": [output_line(line) for line in whole_lines], "left_out": left_out}

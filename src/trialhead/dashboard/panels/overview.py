@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from trialhead.core.state import Job
 from trialhead.dashboard.follow import FollowedRun
 from trialhead.dashboard.panels.common import Query, cell, finite, identity
 from trialhead.diagnose.trials import search_facts, thinned
@@ -32,7 +33,8 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "counts": Counter(map(state_word, run.view.jobs())),
         "planned": state.spec.planned_jobs,
         "objective": objective and {"metric": objective.metric, "mode": objective.mode},
-        "best": best and {**identity(best), "value": finite(run.board.value_of(best))},
+        "best": best and _ranked(run, best),
+        "failed_but_better": (failed := run.board.failed_but_better()) and _ranked(run, failed),
         "metrics": run.metric_names(),
         "first_trial": first and first.id,
         "with_episodes": list(run.with_episodes)[:100],
@@ -40,6 +42,12 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "reports": trainer.rows[-1].report.iteration if trainer and trainer.rows else 0,
         "unreadable": [printable(text) for text in run.view.unreadable],
     }
+
+
+def _ranked(run: FollowedRun, job: Job) -> dict[str, Any]:
+    objective, standing = run.state.spec.objective, run.board.standing_of(job)
+    assert objective and standing
+    return {**identity(job), "value": finite(objective.signed(standing.mean)), "repeats": standing.repeats}
 
 
 def findings(run: FollowedRun, query: Query) -> dict[str, Any]:
@@ -79,19 +87,23 @@ def overview(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 
 def _progress(run: FollowedRun) -> dict[str, Any] | None:
-    """Each trial's latest value in the order of submission, and the records among them."""
-    if (objective := run.state.spec.objective) is None:
+    """Each trial's latest value in the order of submission, and the records among those that could win."""
+    if run.state.spec.objective is None:
         return None
     pairs = ((job, finite(run.board.value_of(job))) for job in run.state.jobs.values())
     scored = [(job, value) for job, value in pairs if value is not None]
-    records = scored[:1]
+    standings = {job.id: it for job, _ in scored if (it := run.board.standing_of(job))}
+    best = max(standings.values(), default=None)
+    records: list[tuple[Job, float]] = []
     for job, value in scored:
-        if objective.signed(value) > objective.signed(records[-1][1]):
+        it = standings[job.id]
+        could_win = best and (it.did_not_fail, it.is_settled) == (best.did_not_fail, best.is_settled)
+        if could_win and (not records or it.mean > standings[records[-1][0].id].mean):
             records.append((job, value))
     shown = {job.index: (job, value) for job, value in (*thinned(scored, MAX_POINTS), *records)}
     return {
         "points": [{**identity(job), "x": job.index, "y": value} for job, value in shown.values()],
-        "records": [(job.index, value) for job, value in records],
+        "records": [(job.index, _ranked(run, job)["value"]) for job, _ in records],
         "last": scored[-1][0].index if scored else 0,
         "total": len(scored),
     }
@@ -106,7 +118,7 @@ def _about(run: FollowedRun) -> list[tuple[str, str]]:
         "Searcher": search.get("searcher"),
         "Scheduler": search.get("scheduler"),
         "Engine": started and f"{started.engine}: {describe(total(it.resources for it in state.nodes))}",
-        "Stored at": run.storage.uri,
+        "Stored at": run.view.address,
         "Started by": state.created and state.created.parent_run,
         "Inner runs": linked and f"{len(linked):,}, each listed with its trial",
         "Stopped": run.view.outcome in ("interrupted", "failed") and run.view.stop_reason,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
+from trialhead.core.score import score
 from trialhead.dashboard.follow import FollowedRun
-from trialhead.dashboard.panels.common import Query, finite, identity, last_value, notable_jobs
+from trialhead.dashboard.panels.common import Query, finite, identity, notable_jobs
 from trialhead.dashboard.panels.importance import importance
 from trialhead.diagnose.trials import configs_changed, search_facts, thinned
+from trialhead.model.specs import Objective
 from trialhead.model.values import Values
 from trialhead.results.tables import chosen_values
 from trialhead.results.text import format_value, one_line
@@ -54,7 +56,7 @@ def _text(value: Any) -> str:
 
 def parameters(run: FollowedRun, query: Query) -> dict[str, Any]:
     state, metric = run.state, query.get("metric", "")
-    pairs = ((job, last_value(state, job, metric)) for job in state.jobs.values())
+    pairs = ((job, finite(score(state, job, Objective(metric, "max")))) for job in state.jobs.values())
     scores = {job.id: value for job, value in pairs if value is not None}
     scored = [state.jobs[job] for job in scores]
     drawn = notable_jobs(run, MAX_LINES, scored)

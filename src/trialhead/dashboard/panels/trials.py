@@ -68,7 +68,7 @@ def trial(run: FollowedRun, query: Query) -> dict[str, Any]:
         "request": one_line(str(job.request)),
         "folder": one_line(job.folder),
         "linked_runs": [one_line(uri) for uri in job.linked_runs],
-        "config": list(_cells(flatten(job.config, state.spec.delimiter), MAX_DETAILS, 1000).items()),
+        "config": list(_cells(flatten(job.result_config, state.spec.delimiter), MAX_DETAILS, 1000).items()),
         "metrics": list(_cells(metrics, MAX_DETAILS, 300).items()),
         "curves": list(islice((curve for curve in curves if curve["x"]), CURVES)),
         "memory": by_process(state, job),

@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trialhead.core.score import best_job
 from trialhead.core.state import Job, RunState
 from trialhead.diagnose import wording as w
 from trialhead.diagnose.config_keys import entry, path_of
 from trialhead.diagnose.facts import Facts
 from trialhead.diagnose.finding import Finding
-from trialhead.diagnose.metric_names import usual_mode
 from trialhead.diagnose.rules.early_stopping import CUTS
 from trialhead.diagnose.stats import Fit, least_squares, mean, median, quantile, rank_correlation, ranks
 from trialhead.diagnose.trials import (
@@ -28,6 +28,7 @@ from trialhead.diagnose.trials import (
     search_facts,
     thinned,
 )
+from trialhead.model.metric_names import usual_mode
 from trialhead.model.specs import Objective
 from trialhead.model.values import Values
 
@@ -100,7 +101,8 @@ def _pressed_bounds(
     scale = max(map(abs, scores)) or 1.0
     fits = (least_squares(columns, ys) for ys in ([score / scale for score in scores], ranks(scores)))
     fit = max(fits, key=lambda fit: fit.explained)
-    best = max(range(len(trials)), key=scores.__getitem__)
+    winner = best_job(state, (job for job, _ in trials), objective)
+    best = next(index for index, (job, _) in enumerate(trials) if job is winner)
     for index, axis in enumerate(axes):
         for is_upper in (False, True):
             if _presses_on(axis, is_upper, fit, 2 * index, best) and not _is_level(axis, is_upper, scores):
@@ -123,7 +125,7 @@ def _axis(domain: Values, configs: list[Values]) -> _Axis | None:
     if lower is None or upper is None:
         lower, upper = min(values), max(values)
         log = lower > 0 and upper >= 30 * lower
-    elif domain["kind"] == "int" and (domain.get("q") or 1) == 1:
+    elif domain["kind"] == "int" and not domain.get("q"):
         upper -= 1
     if lower >= upper or not lower <= min(values) <= max(values) <= upper:
         return None

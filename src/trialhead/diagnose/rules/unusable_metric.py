@@ -1,20 +1,22 @@
-"""A metric that the search can't learn from: missing, NaN, or optimised the wrong way."""
+"""A metric that nothing can be learnt from: missing, NaN, or optimised the wrong way."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
-from trialhead.core.rows import metric_of
+from trialhead.core.rows import metric_of, recent_numbers
+from trialhead.core.score import score
 from trialhead.core.state import Job, RunState
 from trialhead.diagnose import wording as w
 from trialhead.diagnose.contrast import shared_trait
 from trialhead.diagnose.curves import curve_of
 from trialhead.diagnose.facts import Facts
 from trialhead.diagnose.finding import Finding
-from trialhead.diagnose.metric_names import usual_mode
 from trialhead.diagnose.trials import as_reported, completed, ids, thinned
 from trialhead.model.checks import near_match
+from trialhead.model.metric_names import usual_mode
 from trialhead.model.specs import Objective, Severity
 from trialhead.model.units import count_of
 from trialhead.model.values import flatten
@@ -22,11 +24,13 @@ from trialhead.model.values import flatten
 CODE = "search-not-learning"
 MIN_TRIALS = 3
 WORRYING_SHARE = 0.25
+_USUAL_CAUSES = "Look for too high a learning rate, a division by zero or log(0), or NaN in the data."
 
 
 def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     objective = state.spec.objective
     if objective is None or state.kind != "tune":
+        yield from _gone_wrong(state)
         return
     # A run that strict checking has ended has no finished trial, and still shows the fault.
     jobs = completed(state) if facts.outcome != "failed" else [job for job in state.jobs.values() if job.rows]
@@ -37,11 +41,8 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     diverged: list[Job] = []
     missing: list[Job] = []
     for job in jobs:
-        last = _last_value(state, job, objective.metric)
-        if not isinstance(last, (int, float)):
-            missing.append(job)
-        else:
-            (diverged if isinstance(last, float) and not math.isfinite(last) else fine).append(job)
+        last = score(state, job, objective)
+        (missing if last is None else fine if math.isfinite(last) else diverged).append(job)
     if missing:
         yield _missing(state, objective, missing, fine, _severity(facts, len(missing), len(jobs)), len(jobs))
     if diverged:
@@ -49,13 +50,6 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             state, objective, diverged, fine, _severity(facts, len(diverged), len(jobs)), len(jobs)
         )
     yield from _wrong_way(state, objective, fine)
-
-
-def _last_value(state: RunState, job: Job, metric: str) -> object:
-    for row in reversed(job.rows):
-        if (found := metric_of(state, job, row, metric)) is not None:
-            return found
-    return None
 
 
 def _severity(facts: Facts, bad: int, count: int) -> Severity:
@@ -76,7 +70,8 @@ def _missing(
             for key in flatten(row.report.metrics, state.spec.delimiter)
         }
     )
-    near, found = near_match(metric, keys), _last_value(state, job, metric)
+    reported = (metric_of(state, job, row, metric) for row in reversed(job.rows))
+    near, found = near_match(metric, keys), next((it for it in reported if it is not None), None)
     fix = f"Report it in every trial:\ntune.report({{{metric!r}: ...}})"
     if found is not None:
         evidence = f"{w.capital(w.name(state, job))} reported {w.value(found, 80)}, which is not a number."
@@ -105,7 +100,7 @@ def _diverged(
     state: RunState, objective: Objective, jobs: list[Job], fine: list[Job], severity: Severity, count: int
 ) -> Finding:
     metric, job = objective.metric, jobs[0]
-    kinds = {"NaN" if (it := _last_value(state, job, metric)) != it else "infinite" for job in jobs}
+    kinds = {_kind(score(state, job, objective)) for job in jobs}
     what, curve = " or ".join(sorted(kinds)), curve_of(state, job, objective)
     course = "never had a finite value"
     if curve.scores:
@@ -114,7 +109,7 @@ def _diverged(
             "no finite value"
         )
     evidence = [f"{w.capital(w.name_and_config(state, job))} {course}."]
-    fix = "Look for too high a learning rate, a division by zero or log(0), or NaN in the data."
+    fix = _USUAL_CAUSES
     if trait := shared_trait(state, jobs, fine):
         evidence.append(trait.describe(len(jobs), "stayed finite"))
         fix = f"Keep {trait.condition} out of param_space."
@@ -130,6 +125,62 @@ def _diverged(
         {"nan_trials": len(jobs)},
         topic="nan",
     )
+
+
+def _kind(value: float | None) -> str:
+    return "NaN" if value != value else "infinite"
+
+
+def _gone_wrong(state: RunState) -> Iterator[Finding]:
+    """Training, or a sweep with nothing to rank by: any metric that has stopped being finite."""
+    every = [job for job in state.jobs.values() if job.rows]
+    found = [(job, *it) for job in thinned(every) for it in _lost_metrics(state, job)]
+    if not found:
+        return
+    job, metric, last, place = min(found, key=lambda it: (it[0].index, usual_mode(it[1]) != "min"))
+    jobs = list({it[0].id: it[0] for it in found}.values())
+    evidence = [f"{w.capital(w.name_and_config(state, job))} never had a finite {metric!r}."]
+    if place is not None:
+        row = job.rows[place]
+        evidence = [
+            f"{w.capital(w.name_and_config(state, job))} had {w.value(metric_of(state, job, row, metric))} "
+            f"at report {row.report.iteration}, then no finite value."
+        ]
+        later = enumerate(job.rows[place + 1 :], place + 1)
+        lost_at = next(at for at, it in later if isinstance(metric_of(state, job, it, metric), float))
+        kept = [it for it in map(state.checkpoints.__getitem__, job.checkpoints) if it.rows <= lost_at]
+        evidence += [f"The last kept checkpoint from before that is {it.path}." for it in kept[-1:]]
+    if others := sorted({it[1] for it in found} - {metric}):
+        evidence.append(f"Also not finite: {w.listing(others)}.")
+    if len(jobs) > 1:
+        evidence.append(f"A metric is not finite in {w.names(state, jobs[1:])} either.")
+    yield Finding(
+        "metric-not-finite",
+        "warning",
+        f"{metric!r} was {_kind(last)} when {w.name(state, job)} last reported it.",
+        tuple(evidence),
+        _USUAL_CAUSES,
+        ids(jobs),
+        {"metric": metric, "last_finite_report": None if place is None else job.rows[place].report.iteration},
+    )
+
+
+def _lost_metrics(state: RunState, job: Job) -> Iterator[tuple[str, float, int | None]]:
+    """Each with its latest value, and the index of the row that has its last finite one."""
+    for metric, last in recent_numbers(state, job.rows, len(job.rows)).items():
+        if math.isfinite(last) or not isinstance(metric, str):
+            continue
+        values = ((place, metric_of(state, job, row, metric)) for place, row in enumerate(job.rows))
+        numbers = [(place, value) for place, value in values if isinstance(value, (int, float))]
+        finite = [index for index, (_, value) in enumerate(numbers) if math.isfinite(value)]
+        if not finite:
+            if usual_mode(metric) == "min" or (
+                state.spec.objective and state.spec.objective.metric == metric
+            ):
+                yield metric, last, None
+        # NaN may stand for "not measured in this step". Then it has been missing for as long before.
+        elif len(numbers) - finite[-1] > max(b - a for a, b in pairwise([-1, *finite])):
+            yield metric, last, numbers[finite[-1]][0]
 
 
 def _wrong_way(state: RunState, objective: Objective, jobs: list[Job]) -> Iterator[Finding]:

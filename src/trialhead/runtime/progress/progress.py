@@ -68,6 +68,7 @@ class Progress:
             self._handlers.update(
                 dict.fromkeys((ev.JobEnded, ev.JobRequeued, ev.JobPaused), self._on_decided)
             )
+            self._handlers[ev.JobReopened] = lambda event: self._reported.setdefault(event.job)
 
     def start(self) -> None:
         if self._verbose <= 0:
@@ -189,6 +190,7 @@ class Progress:
 
     def _on_decided(self, event: ev.JobEnded | ev.JobRequeued | ev.JobPaused) -> None:
         job = self._state.jobs[event.job]
+        self._reported[job.id] = None  # A failure changes its rank.
         self._announce_failure(job)
         if self._verbose >= 3 and not job.cancelled:
             self._say(f"{self._name(job)} {state_word(job)}: {one_line(str(event.reason))}")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from trialhead.model.checks import check_folder_name, check_seconds
-from trialhead.model.specs import Mode, Objective, Retention, RetryLimits, RunSpec
+from trialhead.model.metric_names import retention_of
+from trialhead.model.specs import Mode, Objective, RetryLimits, RunSpec
 from trialhead.model.values import flatten
 from trialhead.runtime.code import name_of
 from trialhead.runtime.variables import flag_from_env
@@ -24,7 +26,13 @@ from trialhead.tune.config import (
 )
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.schedulers import FIFOScheduler, TrialScheduler, create_scheduler
-from trialhead.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher, create_searcher
+from trialhead.tune.search import (
+    BasicVariantGenerator,
+    ConcurrencyLimiter,
+    Repeater,
+    Searcher,
+    create_searcher,
+)
 from trialhead.tune.search.wrapper import SearcherWrapper
 from trialhead.tune.stopper import CombinedStopper, FunctionStopper, Stopper
 from trialhead.tune.trainable import Trainable
@@ -63,10 +71,13 @@ class Settings:
 
     @property
     def searcher_name(self) -> str:
-        inner = self.searcher
+        return type([*self._searchers()][-1]).__name__
+
+    def _searchers(self) -> Iterator[Searcher]:
+        """From the outermost wrapper inwards."""
+        yield (inner := self.searcher)
         while isinstance(inner, SearcherWrapper):
-            inner = inner.searcher
-        return type(inner).__name__
+            yield (inner := inner.searcher)
 
     @property
     def saves_at_end(self) -> bool:
@@ -86,15 +97,13 @@ class Settings:
 
     def spec(self, planned: int | None) -> RunSpec:
         kept, tune = self.checkpoints, self.tune
-        attribute, order = kept.checkpoint_score_attribute, cast(Mode, kept.checkpoint_score_order)
+        attribute, order = kept.checkpoint_score_attribute, kept.checkpoint_score_order
         max_failures = self.failures.max_failures
         return RunSpec(
             objective=Objective(self.metric, cast(Mode, self.mode)) if self.metric and self.mode else None,
             metric=None if self.mode else self.metric,
-            retention=Retention(
-                kept.num_to_keep and int(kept.num_to_keep),
-                Objective(attribute, order) if attribute else None,
-                kept.keep_best_trials and int(kept.keep_best_trials),
+            retention=retention_of(
+                kept.num_to_keep, attribute, order, self.metric, self.mode, kept.keep_best_trials
             ),
             retries=RetryLimits(worker=None if max_failures < 0 else int(max_failures)),
             planned_jobs=planned,
@@ -102,6 +111,7 @@ class Settings:
             time_budget_s=_seconds(tune.time_budget_s),
             attempt_timeout_s=_seconds(tune.trial_timeout_s),
             delimiter=self.delimiter,
+            repeat=math.prod(it.repeat for it in self._searchers() if isinstance(it, Repeater)),
         )
 
     def _agreed(self, what: str) -> str | None:

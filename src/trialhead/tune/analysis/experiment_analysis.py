@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from trialhead.core.rows import last_result_of
+from trialhead.core.score import best_job
 from trialhead.model.errors import NotARunError
 from trialhead.model.specs import Objective
+from trialhead.model.values import flatten
 from trialhead.results import Result, RunView, frames, open_run, ranking
 from trialhead.storage import open_storage
 from trialhead.tune.experiment.trial import Trial
@@ -21,9 +23,9 @@ if TYPE_CHECKING:
     from trialhead.checkpoints import Checkpoint
 
 
-def open_sweep(path: str | os.PathLike[str], filesystem: Any) -> RunView:
+def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> RunView:
     try:
-        return open_run(path, filesystem)
+        return open_run(path, filesystem, trust=trust)
     except NotARunError:
         storage = open_storage(path, filesystem)
         if not storage.exists("tuner.pkl"):
@@ -37,7 +39,9 @@ def open_sweep(path: str | os.PathLike[str], filesystem: Any) -> RunView:
 class ExperimentAnalysis:
     """Reads the run in `experiment_checkpoint_path`, which is `storage_path/name`.
 
-    The default metric and mode are the run's own, unless others are given.
+    The default metric and mode are the run's own, unless others are given. Nothing from the run is executed:
+    a stored object, such as a class in a config, is a stand-in that prints as it did. `trust=True` unpickles
+    them, which can run any code.
     """
 
     def __init__(
@@ -48,8 +52,10 @@ class ExperimentAnalysis:
         trials: Sequence[Trial] | None = None,
         default_metric: str | None = None,
         default_mode: str | None = None,
+        trust: bool = False,
     ) -> None:
-        self._show(open_sweep(experiment_checkpoint_path, storage_filesystem), default_metric, default_mode)
+        run = open_sweep(experiment_checkpoint_path, storage_filesystem, trust)
+        self._show(run, default_metric, default_mode)
         if trials is not None:
             self.trials = list(trials)
 
@@ -135,6 +141,9 @@ class ExperimentAnalysis:
     ) -> Trial | None:
         """None if no trial can be ranked. A lone trial is the best, whatever it reported.
 
+        A failed trial wins only if no other has a finite score. Under `Repeater`, it is the best repeat of
+        the config with the best mean.
+
         `scope` says what stands for a trial: its `"last"` value, the best of `"all"`, or a mean
         (`"avg"`, `"last-5-avg"`, `"last-10-avg"`).
         """
@@ -144,16 +153,14 @@ class ExperimentAnalysis:
         if len(self.trials) == 1:
             return self.trials[0]
         jobs = (trial._job for trial in self.trials)
-        best = ranking.best_job(
-            self._run.state, jobs, self._objective(metric, mode), scope, filter_nan_and_inf
-        )
+        best = best_job(self._run.state, jobs, self._objective(metric, mode), scope, filter_nan_and_inf)
         return next((trial for trial in self.trials if trial._job is best), None)
 
     def get_best_config(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last"
     ) -> dict[str, Any] | None:
         best = self.get_best_trial(metric, mode, scope)
-        return None if best is None else best.config
+        return None if best is None else self._result_of(best).config
 
     def get_best_checkpoint(
         self, trial: Trial, metric: str | None = None, mode: str | None = None
@@ -174,9 +181,9 @@ class ExperimentAnalysis:
 
     def get_all_configs(self, prefix: bool = False) -> dict[str, dict[str, Any]]:
         """Configs by trial id. With `prefix` they are flat, with keys like `config/lr`."""
-        if prefix:
-            return {t.trial_id: frames.flat(self._run, {"config": t._job.config}) for t in self.trials}
-        return {trial.trial_id: trial.config for trial in self.trials}
+        configs = {trial.trial_id: self._result_of(trial).config or {} for trial in self.trials}
+        delimiter = self._run.state.spec.delimiter
+        return {key: flatten({"config": it}, delimiter) if prefix else it for key, it in configs.items()}
 
     def _result_of(self, trial: Trial) -> Result:
         from trialhead.tune.checkpoint import Checkpoint

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from trialhead.core.score import TRIAL_INDEX
 from trialhead.model.values import as_number
 from trialhead.tune.search.searcher import Searcher, check_count
 from trialhead.tune.search.space import fresh
 from trialhead.tune.search.wrapper import SearcherWrapper
 
 __all__ = ["TRIAL_INDEX", "Repeater"]
-
-TRIAL_INDEX = "__trial_index__"
-"""The config key that says which repeat a trial is, from 0."""
 
 
 class _Group:
@@ -27,7 +25,8 @@ class Repeater(SearcherWrapper):
     """Runs each of `searcher`'s configs `repeat` times, and tells it the mean of their last results.
 
     Failed repeats and NaN values are left out of the mean. Every repeat counts toward `num_samples`. With
-    `set_index`, each config has its repeat's number under `TRIAL_INDEX`.
+    `set_index`, each config has its repeat's number under `TRIAL_INDEX`. The run's best result is the best
+    repeat of the config with the best mean.
     """
 
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:

@@ -10,7 +10,20 @@ import { STATES, card, legend, meter, pairs, tile, trialLink } from "th/widgets.
 
 const CHART_PX = 280;
 
-function sweepTiles({ counts, planned, best, objective, elapsed_s }, { checkpoints, restarts }) {
+function bestTile({ best, failed_but_better: failed, objective }) {
+  if (!best) return tile("Best", "–", objective ? "no result to rank" : "the run has no metric and mode");
+  return tile(
+    `Best ${objective.metric}`,
+    number(best.value),
+    best.repeats > 1 ? `mean of ${best.repeats} repeats, best in trial ` : "in trial ",
+    trialLink(best),
+    best.state === "failed" && ", which failed",
+    failed && h("div", trialLink(failed), ` had ${number(failed.value)}, but failed`),
+  );
+}
+
+function sweepTiles(head, { checkpoints, restarts }) {
+  const { counts, planned, elapsed_s } = head;
   const present = STATES.filter((state) => counts[state]);
   const total = present.reduce((sum, state) => sum + counts[state], 0);
   const whole = Math.max(total, planned ?? 0);
@@ -28,9 +41,7 @@ function sweepTiles({ counts, planned, best, objective, elapsed_s }, { checkpoin
   );
   trials.classList.add("wide");
   return [
-    best
-      ? tile(`Best ${objective.metric}`, number(best.value), "in trial ", trialLink(best))
-      : tile("Best", "–", objective ? "no result to rank" : "the run has no metric and mode"),
+    bestTile(head),
     trials,
     tile(
       "Time",
