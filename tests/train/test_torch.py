@@ -137,8 +137,6 @@ def test_a_prepared_loader_keeps_its_options_and_its_samplers_meaning(tmp_path):
         subset = prepare_data_loader(
             data.DataLoader(rows, None, sampler=data.SubsetRandomSampler(range(10, 16)))
         )
-        with pytest.raises(ValueError, match="add_dist_sampler=False"):
-            prepare_data_loader(data.DataLoader(rows, batch_sampler=[[0], [1]]))
         train.report({"first": by_epoch[0], "second": by_epoch[1], "subset": list(subset)})
 
     ranks = fit_torch(tmp_path, loop).rank_metrics_dataframe

@@ -44,6 +44,8 @@ class TorchConfig(BackendConfig):
         from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
         from trialhead.train.torch.devices import devices_of
+        from trialhead.train.torch.mailbox import delivering
+        from trialhead.train.torch.seeds import mark_unseeded
 
         check_links(session)
         ranks, device = session.launch.ranks, devices_of(session)[0]
@@ -85,7 +87,10 @@ class TorchConfig(BackendConfig):
         )
         # No rank may end while another is still connecting to it.
         session.collective("start-up", everyone=True)
-        yield
+        if session.launch.seed is None:
+            mark_unseeded()
+        with delivering(ranks.world_rank):
+            yield
 
     @contextlib.contextmanager
     def _joined_by_launcher(self) -> Iterator[tuple[Ranks, Gather]]:
@@ -95,6 +100,8 @@ class TorchConfig(BackendConfig):
             return
         import torch
         import torch.distributed as dist
+
+        from trialhead.train.torch.mailbox import delivering
 
         local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         if has_gpu := torch.cuda.is_available():
@@ -109,7 +116,8 @@ class TorchConfig(BackendConfig):
             dist.all_gather_object(values, value)
             return values
 
-        yield Ranks(rank, size, local_rank, local_size, rank // local_size), gather
+        with delivering(rank):
+            yield Ranks(rank, size, local_rank, local_size, rank // local_size), gather
         if ours and dist.is_initialized():
             dist.destroy_process_group()
 

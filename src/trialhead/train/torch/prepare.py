@@ -14,6 +14,7 @@ from torch.utils import data
 from trialhead.model.checks import check_choice
 from trialhead.train._run.program import active_session
 from trialhead.train.torch.devices import get_device, to_device
+from trialhead.train.torch.sampler import with_shared_sampler
 
 
 def prepare_model(
@@ -51,67 +52,22 @@ def prepare_data_loader(
 ) -> data.DataLoader[Any]:
     """A loader with all of the same options, that gives this rank its share and moves it to its device.
 
-    Call `loader.sampler.set_epoch(epoch)` to shuffle differently in each epoch.
+    Together, the ranks read what the loader would give rank 0 alone, each in equally many batches. Each
+    pass has a new order. After `loader.sampler.set_epoch(epoch)`, the order follows from the seed and that
+    epoch alone, so a resumed run finds it again.
 
     Args:
+        add_dist_sampler: False leaves the sampler as it is. An `IterableDataset` has none, and isn't split.
         auto_transfer: Copies batches to the GPU without waiting, which helps with `pin_memory=True`.
     """
-    world_size = active_session("torch.prepare_data_loader").launch.ranks.world_size
-    samplers = (
-        data_loader.sampler,
-        data_loader.batch_sampler,
-        getattr(data_loader.batch_sampler, "sampler", None),
-    )
-    distributed = any(isinstance(sampler, data.DistributedSampler) for sampler in samplers)
-    loader = data_loader
-    if (
-        add_dist_sampler
-        and world_size > 1
-        and not distributed
-        and not isinstance(loader.dataset, data.IterableDataset)
-    ):
-        loader = _with_distributed_sampler(loader)
+    session, loader = active_session("torch.prepare_data_loader"), data_loader
+    # A subclass may rely on its own sampler, which a single worker has no need to replace.
+    is_replaceable = session.launch.ranks.world_size > 1 or type(loader) is data.DataLoader
+    if add_dist_sampler and is_replaceable and not isinstance(loader.dataset, data.IterableDataset):
+        loader = with_shared_sampler(loader, session)
     if move_to_device and (device := get_device()).type != "cpu":
         return _on_device(loader, device, auto_transfer)
     return loader
-
-
-def _with_distributed_sampler(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
-    batches: Any = loader.batch_sampler
-    if batches is not None and type(batches) is not data.BatchSampler:
-        raise ValueError(
-            f"The loader's batch_sampler is a {type(batches).__name__}, which we can't split among ranks. "
-            "Make it give each rank its own batches, and pass add_dist_sampler=False."
-        )
-    old = loader.sampler if batches is None else batches.sampler
-    everything = type(old) is data.SequentialSampler or (
-        type(old) is data.RandomSampler and not old.replacement and len(old) == len(old.data_source)
-    )
-    if everything:
-        sampler: Any = data.DistributedSampler(loader.dataset, shuffle=type(old) is data.RandomSampler)
-    else:
-        sampler = _ShareOf(old)
-    # A copy keeps every option, and a subclass's too. A loader refuses to have its sampler set.
-    prepared = copy.copy(loader)
-    regrouped = None if batches is None else data.BatchSampler(sampler, batches.batch_size, batches.drop_last)
-    vars(prepared).update(sampler=sampler, batch_sampler=regrouped, _iterator=None)
-    return prepared
-
-
-class _ShareOf(data.DistributedSampler[Any]):
-    """This rank's share of what another sampler draws, so that its subset or weights still hold."""
-
-    def __init__(self, sampler: Any) -> None:
-        super().__init__(sampler, shuffle=False)
-        self._sampler = sampler
-
-    def __iter__(self) -> Iterator[Any]:
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(self.epoch)
-        with torch.random.fork_rng(devices=[]):  # Every rank must draw the same before taking its share.
-            torch.default_generator.manual_seed(self.seed + self.epoch)
-            drawn = list(self._sampler)
-        return (drawn[position] for position in super().__iter__())
 
 
 def _on_device(

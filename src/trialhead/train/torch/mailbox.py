@@ -1,0 +1,53 @@
+"""Takes messages from rank 0 to the others through the process group's store. Rank 0 never waits to send."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+_last_sent: dict[tuple[str, int], str] = {}
+
+
+class Mailbox:
+    """A rank's nth mailbox of a name is joined to the other ranks' nth of that name."""
+
+    def __init__(self, name: str, rank: int) -> None:
+        self._store, self._rank = _store(), rank
+        self._name = f"trialhead/{name}/{self._store.add(f'trialhead/{name}/opened/{rank}', 1)}"
+
+    def send(self, rank: int, subject: str, message: Any) -> None:
+        key = _last_sent[self._name, rank] = f"{self._name}/{subject}/{rank}"
+        self._store.set(key, pickle.dumps(message))
+
+    def receive(self, subject: str) -> Any:
+        key = f"{self._name}/{subject}/{self._rank}"
+        message = pickle.loads(self._store.get(key))
+        self._store.delete_key(key)
+        return message
+
+
+@contextlib.contextmanager
+def delivering(rank: int) -> Iterator[None]:
+    """The store ends with rank 0, which therefore stays until its messages are read or their readers end."""
+    store = _store()
+    _last_sent.clear()
+    try:
+        yield
+    finally:
+        if rank:
+            with contextlib.suppress(RuntimeError):  # Rank 0 has ended.
+                store.set(f"trialhead/ended/{rank}", b"")
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for (_, reader), key in _last_sent.items():
+        ended = f"trialhead/ended/{reader}"
+        while store.check([key]) and not store.check([ended]) and time.monotonic() < deadline:
+            time.sleep(0.01)  # A store can't wait for either of two keys.
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()

@@ -1,0 +1,240 @@
+"""Gives a rank its share of what one process would load, in a new order on each pass."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from trialhead.train.torch.mailbox import Mailbox
+from trialhead.train.torch.seeds import Seeds
+from trialhead.train.torch.steps import Batch, Step, steps_of_batches, steps_of_rows
+from trialhead.worker.failures import PACKAGE_DIR
+from trialhead.worker.session import Session
+
+PART_ROWS = 16_384  # For each rank. An order is drawn and sent in parts, since it may be endless.
+_LIBRARIES = (PACKAGE_DIR, os.path.dirname(torch.__file__) + os.sep)
+
+
+def with_shared_sampler(loader: data.DataLoader[Any], session: Session) -> data.DataLoader[Any]:
+    if _Sampler in (type(loader.sampler), type(loader.batch_sampler)):
+        return loader
+    share = _Share(loader, session)
+    if loader.batch_sampler is None:
+        samplers: dict[str, Any] = {"sampler": _Sampler(share, loader.sampler, batches=False)}
+    else:
+        samplers = {"batch_sampler": _Sampler(share, loader.batch_sampler, batches=True)}
+        if not (share.is_split and hasattr(loader.sampler, "set_epoch")):
+            samplers["sampler"] = _Sampler(share, loader.sampler, batches=False)
+    # A copy keeps every option, and a subclass's too. A loader refuses to have its sampler set.
+    prepared = copy.copy(loader)
+    vars(prepared).update(samplers, _iterator=None)
+    return prepared
+
+
+class _Sampler(data.DistributedSampler[Any]):
+    """Stands for the user's sampler or batch sampler. Its base tells libraries not to split it again."""
+
+    def __init__(self, share: _Share, original: Any, batches: bool) -> None:
+        self._share, self._original, self._batches = share, original, batches
+        self.rank, self.num_replicas = share.session.launch.ranks.world_rank, share.world_size
+        self.shuffle = not share.is_sequential
+        if batches:
+            self.sampler = _Sampler(share, getattr(original, "sampler", None), batches=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._share.epochs.epoch if name == "epoch" else getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """So that new `weights`, say, reach the sampler that draws."""
+        is_theirs = "shuffle" in vars(self) and name != "sampler" and hasattr(self._original, name)
+        setattr(self._original, name, value) if is_theirs else super().__setattr__(name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        items = self._share.begin_pass()
+        return items if self._batches or not self._share.is_batched else itertools.chain.from_iterable(items)
+
+    def __len__(self) -> int:
+        share = self._share
+        if self._batches or not share.is_batched:
+            return (len(share.source) + (0 if share.drop_last else share.ranks - 1)) // share.ranks
+        is_padded = getattr(share.source, "batch_size", None) == 1 and not share.drop_last
+        return len(range(0 if is_padded else self.rank % share.ranks, len(self._original), share.ranks))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._share.epochs(epoch)
+
+
+class _Epochs:
+    """Counts passes. It replaces the samplers' own `set_epoch`, to hear when the user calls that."""
+
+    def __init__(self, samplers: list[Any]) -> None:
+        own = [it for it in samplers if hasattr(type(it), "set_epoch") and hasattr(it, "__dict__")]
+        self._samplers = own
+        self.epoch = next((it.epoch for it in own if type(getattr(it, "epoch", None)) is int), 0)
+        self.is_set = self.is_used = False
+        for sampler in own:
+            sampler.set_epoch = self
+
+    def __call__(self, epoch: int) -> None:
+        self.is_set = True
+        self._tell(int(epoch))
+
+    def begin_pass(self) -> int | None:
+        """Its epoch, if the user has ever set one."""
+        if self.is_used:
+            self._tell(self.epoch + 1)
+        self.is_used = True
+        return self.epoch if self.is_set else None
+
+    def _tell(self, epoch: int) -> None:
+        self.epoch, self.is_used = epoch, False
+        for sampler in self._samplers:  # One may pass the call on to another.
+            vars(sampler).pop("set_epoch", None)
+        try:
+            for sampler in reversed(self._samplers):
+                sampler.set_epoch(epoch)
+        finally:
+            for sampler in self._samplers:
+                sampler.set_epoch = self
+
+
+class _Pass:
+    """Begins at its first `next`, since a loader with workers makes an iterator that it never uses."""
+
+    def __init__(self, begin: Callable[[_Pass], Iterator[Any]], peek_calls: int) -> None:
+        self._begin, self._peek_calls = begin, peek_calls
+        self._items: Iterator[Any] | None = None
+        self.from_start: Iterator[Any] | None = None  # Kept while this may be only a peek.
+        self.calls = 0
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        self.line = (frame.f_code.co_filename, frame.f_lineno)
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __next__(self) -> Any:
+        if self._items is None:
+            self._items, self.from_start = itertools.tee(self._begin(self))
+        self.calls += 1
+        if self.calls > self._peek_calls:
+            self.from_start = None
+        return next(self._items)
+
+
+class _Share:
+    """Every rank draws, which keeps equally seeded generators in step, and rank 0's order counts."""
+
+    def __init__(self, loader: data.DataLoader[Any], session: Session) -> None:
+        self.session, self.world_size = session, session.launch.ranks.world_size
+        self.is_batched = loader.batch_sampler is not None
+        self.source: Any = loader.batch_sampler if self.is_batched else loader.sampler
+        samplers: list[Any] = [self.source]
+        while (inner := getattr(samplers[-1], "sampler", None)) is not None and len(samplers) < 8:
+            samplers.append(inner)
+        self.is_split = any(_splits(sampler, self.world_size) for sampler in samplers)
+        self.ranks = 1 if self.is_split else self.world_size
+        self._is_plain = self.is_batched and type(self.source) is data.BatchSampler
+        self._is_lists = self.is_batched or isinstance(self.source, data.BatchSampler)
+        self.drop_last = self._is_plain and samplers[0].drop_last
+        self.is_sequential = all(type(it) in (data.BatchSampler, data.SequentialSampler) for it in samplers)
+        self._seeds = Seeds(samplers)
+        hooks = (getattr(sampler, "set_epoch", None) for sampler in samplers)
+        self.epochs = next((it for it in hooks if isinstance(it, _Epochs)), None) or _Epochs(samplers)
+        self._peek_calls = 1 + loader.num_workers * (loader.prefetch_factor or 0)
+        self._last: _Pass | None = None
+        self._sent = itertools.count()
+        self._mailbox: Mailbox | None = None
+        if self.ranks > 1 and not self.is_sequential:
+            # Named by what it loads, so that a loader which one rank alone prepares mixes nothing up.
+            rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+            self._mailbox = Mailbox(f"loader of {rows} rows", session.launch.ranks.world_rank)
+
+    def begin_pass(self) -> _Pass:
+        """A look at one batch, which rank 0 may take alone, leaves its order to the loop that follows."""
+
+        def begin(new: _Pass) -> Iterator[Any]:
+            self._last = new
+            return peeked if peeked and self.epochs.is_used else self._items(self.epochs.begin_pass())
+
+        new, last = _Pass(begin, self._peek_calls), self._last
+        is_peek = self.world_size > 1 and last and last.calls == self._peek_calls and last.line != new.line
+        peeked = last.from_start if last and is_peek else None
+        return new
+
+    def _items(self, epoch: int | None) -> Iterator[Any]:
+        if self.is_split or (self.ranks == 1 and epoch is None):
+            yield from self.source
+            return
+        for part in self._parts(epoch):
+            yield from part if self._is_lists else (row for (row,) in part)
+
+    def _parts(self, epoch: int | None) -> Iterator[list[Batch]]:
+        rank, steps, mailbox = self.session.launch.ranks.world_rank, self._steps(), self._mailbox
+        number = next(self._sent)
+        for index in itertools.count():
+            with contextlib.nullcontext() if epoch is None else self._seeds.at(epoch, index):
+                part, is_last = self._draw_part(steps)
+            mine = [step[rank] for step in part]
+            if mailbox and rank == 0:
+                for other in range(1, self.ranks):
+                    mailbox.send(other, f"{number}/{index}", (epoch, [it[other] for it in part], is_last))
+            elif mailbox:
+                theirs, mine, is_last = mailbox.receive(f"{number}/{index}")
+                while epoch is not None and (theirs is None or theirs < epoch):  # Rank 0 made that one alone.
+                    theirs, mine, is_last = mailbox.receive(f"{(number := next(self._sent))}/0")
+            yield mine
+            if is_last:
+                return
+
+    def _steps(self) -> Iterator[Step]:
+        source = self.source
+        if self._is_plain:
+            yield from steps_of_rows(
+                map(_plain, source.sampler), source.batch_size, self.ranks, self.drop_last
+            )
+        else:
+            batches = ([*map(_plain, it if self._is_lists else [it])] for it in source)
+            yield from steps_of_batches(batches, self.ranks)
+
+    def _draw_part(self, steps: Iterator[Step]) -> tuple[list[Step], bool]:
+        part, rows = [], 0
+        for step in steps:
+            if len(step) < self.ranks:
+                self._note_repeats(self.ranks - len(step))
+                step = list(itertools.islice(itertools.cycle(step), self.ranks))
+            part.append(step)
+            if (rows := rows + max(1, *map(len, step))) >= PART_ROWS:
+                return part, False
+        return part, True
+
+    def _note_repeats(self, repeats: int) -> None:
+        if self.session.launch.ranks.world_rank == 0:
+            message = (
+                f"A data loader's batches have one row each, and its last step is {repeats} short of the "
+                f"{self.ranks} workers. Those repeat a row, so that all take equally many steps. With "
+                "batches of 2 or more rows, and no fewer rows than workers, each row is read once."
+            )
+            self.session.note("warning", "loader-repeats-rows", message, repeats=repeats)
+
+
+def _splits(sampler: Any, world_size: int) -> bool:
+    """Whether it gives each rank its own rows already."""
+    sizes = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
+    return isinstance(sampler, data.DistributedSampler) or (world_size > 1 and world_size in sizes)
+
+
+def _plain(index: Any) -> Any:
+    """An element of a tensor would be pickled with all of that tensor."""
+    return index.tolist() if isinstance(index, torch.Tensor) else index

@@ -1,0 +1,260 @@
+"""`prepare_data_loader` on a gang, against torch alone on one process."""
+
+import itertools
+import math
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data
+
+from tests.support.gangs import epochs, fit, rank, save
+from tests.support.sweeps import events_of
+from trialhead import train
+from trialhead.model import events as ev
+from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
+from trialhead.train.torch.steps import steps_of_batches, steps_of_rows
+
+RANKS, ROWS = 3, 40
+
+
+def flat(lists):
+    return list(itertools.chain.from_iterable(lists))
+
+
+def read(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def on_ranks(folder, function, workers=RANKS):
+    def loop():
+        got = [None] * workers
+        torch.distributed.all_gather_object(got, function())
+        return got
+
+    scaling = train.ScalingConfig(num_workers=workers, resources_per_worker={"CPU": 0.5})
+    return fit(folder, loop, scaling, TorchTrainer).return_value
+
+
+def loaders(size, seed):
+    """Makers of loaders with every kind of sampler. Each seeds only what its sampler draws from."""
+
+    class Drawn:
+        def __init__(self, draw, generator=None):
+            self.draw, self.generator = draw, generator
+
+        def __iter__(self):
+            return iter(self.draw(self.generator))
+
+    class ByEpoch:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(random.Random(seed * 100 + self.epoch).sample(range(ROWS), ROWS))
+
+    def loader(seeding=None, **options):
+        if seeding:
+            seeding(seed)
+        return data.DataLoader(range(ROWS), size, **options)
+
+    def generator():
+        return torch.Generator().manual_seed(seed)
+
+    weights = [row % 4 for row in range(ROWS)]
+    return {
+        "numpy": lambda: loader(np.random.seed, sampler=Drawn(lambda _: np.random.permutation(ROWS))),
+        "random": lambda: loader(random.seed, sampler=Drawn(lambda _: random.sample(range(ROWS), ROWS))),
+        "own": lambda: loader(sampler=Drawn(lambda it: it.permutation(ROWS), np.random.default_rng(seed))),
+        "by epoch": lambda: loader(sampler=ByEpoch()),
+        "generator": lambda: loader(shuffle=True, generator=generator()),
+        "drop_last": lambda: loader(shuffle=True, generator=generator(), drop_last=True),
+        "workers": lambda: loader(
+            shuffle=True, generator=generator(), num_workers=1, persistent_workers=True
+        ),
+        "global": lambda: loader(torch.manual_seed, shuffle=True),
+        "subset": lambda: loader(torch.manual_seed, sampler=data.SubsetRandomSampler(torch.arange(5, 33))),
+        "weighted": lambda: loader(sampler=data.WeightedRandomSampler(weights, 28, generator=generator())),
+    }
+
+
+def three_passes(loader):
+    return [read(loader) for _ in range(3)]
+
+
+@pytest.mark.parametrize("workers", [1, RANKS])
+def test_each_step_has_the_rows_that_one_process_with_rank_zeros_seed_has(tmp_path, workers):
+    def loop():
+        makers = loaders(12 // workers, seed=7 + rank())
+        return {name: three_passes(prepare_data_loader(make())) for name, make in makers.items()}
+
+    got = on_ranks(tmp_path, loop, workers)
+
+    for name, make in loaders(12, seed=7).items():
+        expected = [[sorted(batch) for batch in epoch] for epoch in three_passes(make())]
+        by_epoch = zip(*(mine[name] for mine in got), strict=True)
+        steps = [[sorted(flat(step)) for step in zip(*epoch, strict=True)] for epoch in by_epoch]
+        assert steps == expected and steps[0] != steps[1] != steps[2], name
+
+
+def test_after_set_epoch_the_order_follows_from_the_seed_and_the_epoch(tmp_path):
+    def two_passes(name, seed, told):
+        loader = prepare_data_loader(loaders(4, seed)[name]())
+        for epoch in told:
+            loader.sampler.set_epoch(epoch)
+            passes = [read(loader), read(loader)]
+        return passes
+
+    def loop():
+        ways = [(1, [0, 2]), (1, [2]), (2, [2]), (1, [3])]
+        return {name: [two_passes(name, *way) for way in ways] for name in loaders(4, 0)}
+
+    for name, (whole, resumed, other_seed, next_epoch) in on_ranks(tmp_path, loop, 2)[1].items():
+        assert whole == resumed and other_seed[0] != whole[0] != whole[1] == next_epoch[0], name
+
+
+def test_samplers_that_no_seed_can_align_give_each_row_once(tmp_path):
+    def loop():
+        class Fresh:
+            def __iter__(self):
+                return iter(np.random.default_rng().permutation(ROWS))
+
+        class Buckets:
+            def __len__(self):
+                return 8
+
+            def __iter__(self):
+                return iter(random.SystemRandom().sample([range(at, at + 5) for at in range(0, ROWS, 5)], 8))
+
+        buckets = prepare_data_loader(data.DataLoader(range(ROWS), batch_sampler=Buckets()))
+        endless = data.DataLoader(range(10**9), 5000, sampler=itertools.count(), collate_fn=sum)
+        fresh = prepare_data_loader(data.DataLoader(range(ROWS), 13, sampler=Fresh()))
+        fresh.sampler.set_epoch(1)
+        assert len(read(buckets)) == len(buckets) == 3
+        return [read(fresh), read(buckets), sum(itertools.islice(prepare_data_loader(endless), 10))]
+
+    fresh, buckets, sums = zip(*on_ranks(tmp_path, loop), strict=True)
+
+    assert sorted(flat(flat(fresh))) == sorted(flat(flat(buckets))) == list(range(ROWS))
+    assert all(len({row // 5 for row in batch}) == 1 for batch in flat(buckets))
+    assert sum(sums) == sum(range(150_000))
+
+
+def test_uneven_rows_and_a_look_by_rank_zero_alone_neither_hang_ddp_nor_repeat_a_row(tmp_path):
+    def loop():
+        got = []
+        for workers, told in itertools.product((0, 1), (False, True)):
+            loader = prepare_data_loader(data.DataLoader(range(13), 2, shuffle=True, num_workers=workers))
+            if rank() == 0:
+                next(iter(loader))
+            model = prepare_model(torch.nn.Linear(1, 1))
+            for epoch in range(2):
+                if told:
+                    loader.sampler.set_epoch(epoch)
+                got.append([])
+                for batch in loader:
+                    model(batch[:, None].float()).sum().backward()
+                    got[-1] += batch.tolist()
+        return got
+
+    for epoch in zip(*on_ranks(tmp_path, loop), strict=True):
+        assert sorted(flat(epoch)) == list(range(13))
+
+
+def test_a_distributed_sampler_of_the_users_is_reshuffled_and_still_obeys(tmp_path):
+    def alone(of_rank, epoch):
+        sampler = data.DistributedSampler(range(ROWS), 2, of_rank, seed=5)
+        sampler.set_epoch(epoch)
+        return list(sampler)
+
+    def loop():
+        sampler = data.DistributedSampler(range(ROWS), seed=5)
+        loader = prepare_data_loader(data.DataLoader(range(ROWS), 4, sampler=sampler))
+        got = [flat(epoch) for epoch in three_passes(loader)]
+        for _ in range(2):
+            sampler.set_epoch(2)
+            got.append(flat(read(loader)))
+        return got
+
+    assert on_ranks(tmp_path, loop, 2) == [[alone(it, epoch) for epoch in (0, 1, 2, 2, 2)] for it in (0, 1)]
+
+
+def test_batches_of_one_row_repeat_as_few_as_they_must_and_the_run_says_so(tmp_path):
+    got = on_ranks(tmp_path, lambda: flat(read(prepare_data_loader(data.DataLoader(range(5))))), 2)
+
+    assert got == [[0, 2, 4], [1, 3, 4]]
+    assert "loader-repeats-rows" in repr(events_of(tmp_path / "run", ev.Noted))
+
+
+def test_rank_zero_stays_until_its_order_is_read_or_the_readers_have_ended(tmp_path):
+    def loop():
+        loader = prepare_data_loader(data.DataLoader(range(8), 2, shuffle=True))
+        if rank() == 0:
+            rows = flat(read(loader))
+        rows = train.collective.broadcast_from_rank_zero(rows if rank() == 0 else None)
+        if rank() == 1:
+            assert sorted(rows + flat(read(loader))) == list(range(8))
+        else:
+            read(loader)
+        return rows
+
+    assert len(fit(tmp_path, loop, 2, TorchTrainer).return_value) == 4
+
+
+@pytest.mark.parametrize("way", ["set_epoch", "generator's state"])
+def test_a_resume_has_the_orders_of_a_run_that_was_never_cut(tmp_path, way):
+    def run(name, cut):
+        def loop():
+            state = Path(tmp_path, f"{name}-{rank()}.pt")
+            if way != "set_epoch":
+                torch.manual_seed(rank())
+            if train.get_checkpoint():
+                torch.set_rng_state(torch.load(state))
+            loader = prepare_data_loader(data.DataLoader(range(ROWS), 4, shuffle=True))
+            for epoch in epochs(4):
+                if way == "set_epoch":
+                    loader.sampler.set_epoch(epoch)
+                rows = flat(read(loader))
+                if epoch == cut and not Path(tmp_path, "killed").exists():
+                    train.collective.barrier()
+                    if rank() == 0:
+                        Path(tmp_path, "killed").touch()
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    signal.pause()
+                torch.save(torch.get_rng_state(), state)
+                save({"epoch": epoch, "rows": rows})
+
+        result = fit(tmp_path, loop, 2, TorchTrainer, name, failure_config=train.FailureConfig(1))
+        return list(result.rank_metrics_dataframe["rows"])
+
+    whole = run("whole", None)
+    assert run("cut", 3) == whole and len({*map(tuple, whole)}) == 8 and Path(tmp_path, "killed").exists()
+
+
+@given(st.integers(0, 70), st.integers(2, 6), st.integers(1, 6), st.booleans())
+def test_rows_are_dealt_once_in_equally_many_batches(rows, size, ranks, drop_last):
+    steps = list(steps_of_rows(range(rows), size, ranks, drop_last))
+
+    alone = list(data.BatchSampler(range(rows), size * ranks, drop_last))
+    assert len(steps) == len(alone) and sorted(flat(flat(steps))) == flat(alone)
+    assert all(1 <= len(batch) <= size for batch in flat(steps))
+    assert all(len(step) == min(ranks, rows) for step in steps)
+
+
+@given(st.lists(st.integers(2, 7), min_size=3, max_size=20), st.integers(1, 6))
+def test_batches_are_dealt_once_and_never_mixed(sizes, ranks):
+    batches = [[(number, row) for row in range(size)] for number, size in enumerate(sizes)]
+    steps = list(steps_of_batches(batches, ranks))
+
+    assert [len(step) for step in steps] == [ranks] * math.ceil(len(sizes) / ranks)
+    assert flat(flat(steps)) == flat(batches)
+    assert all(len({number for number, _ in batch}) == 1 for batch in flat(steps))
