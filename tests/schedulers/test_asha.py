@@ -89,9 +89,9 @@ def test_nan_fails_a_rung_and_leaves_the_cutoff_alone():
     assert decisions == ["STOP", "CONTINUE", "STOP", "CONTINUE", "STOP"]
 
 
-def test_infinite_scores_rank_like_any_other():
+def test_an_infinite_score_fails_a_rung_as_nan_does():
     decisions = first_decisions(ASHAScheduler(reduction_factor=2), [-math.inf, 1, 2, 0, math.inf])
-    assert decisions == ["CONTINUE", "CONTINUE", "CONTINUE", "STOP", "CONTINUE"]
+    assert decisions == ["STOP", "CONTINUE", "CONTINUE", "STOP", "STOP"]
 
 
 def test_a_step_repeated_after_a_retry_is_not_judged_again():

@@ -8,7 +8,15 @@ import pytest
 from tests.schedulers.harness import FakeRun
 from trialhead.model.errors import TuneError
 from trialhead.tune.schedulers import PB2, PopulationBasedTraining, PopulationBasedTrainingReplay
-from trialhead.tune.search.sample import choice, grid_search, sample_from, uniform
+from trialhead.tune.search.sample import (
+    choice,
+    grid_search,
+    qrandint,
+    quniform,
+    randint,
+    sample_from,
+    uniform,
+)
 
 SAVED = {"checkpoint_dir_name": "checkpoint_000000"}
 
@@ -81,13 +89,13 @@ def test_a_synchronous_population_is_ranked_once_when_all_are_there(size, fracti
     assert run.choose() is trials[0]
 
 
-def test_a_synchronous_population_does_not_wait_for_a_failed_trial_or_rank_nan():
-    run, (nan, worst, best, failing) = population(pbt(synch=True), 4)
-    for trial, score in [(nan, math.nan), (worst, 0), (best, 1)]:
+def test_a_synchronous_population_does_not_wait_for_a_failed_trial():
+    run, (middle, worst, best, failing) = population(pbt(synch=True), 4)
+    for trial, score in [(middle, 0.5), (worst, 0), (best, 1)]:
         run.report(trial, score)
     run.fail(failing)
     assert [action for action in run.actions if "clone" in action] == ["clone t2 into t1"]
-    assert run.choose() is nan
+    assert run.choose() is middle
 
 
 def mutants(config, mutations, **settings):
@@ -109,13 +117,27 @@ def mutants(config, mutations, **settings):
         (10, [10, 20, 30, 40], {10, 20}),
         (25, [10, 20, 30], {10, 20, 30}),
         (1.0, uniform(0, 1), {0.8, 1.2}),
-        (9, lambda: 100, {7, 10}),
+        (9, lambda: 100, {7, 11}),
+        (1, lambda: 100, {1, 2}),
+        (-1, lambda: 100, {-1, -2}),
+        (0, lambda: 100, {100}),
+        (1, randint(1, 9), {1, 2}),
+        (2, randint(1, 9), {1, 3}),
+        (8, randint(1, 9), {6, 8}),
+        (4.0, randint(1, 9), {3, 5}),
+        (32, qrandint(16, 128, 16), {16, 48}),
+        (0.2, quniform(0, 1, 0.1), {0.1, 0.3}),
+        (1, uniform(0, 2), {0.8, 1.2}),
+        (1, lambda: 0.5, {0.8, 1.2}),
+        (0, uniform(0.25, 0.25), {0.25}),
+        (0.0, lambda: 0.5, {0.5}),
+        (32, choice([64, 16, 128, 32]), {16, 64}),
         ("sgd", choice(["adam", "sgd", "lion", "muon"]), {"adam", "lion"}),
     ],
 )
 def test_lists_step_to_a_neighbour_and_numbers_are_multiplied(value, mutation, outcomes):
     found = mutants({"a": {"b": value, "fixed": 1}}, {"a": {"b": mutation}}, resample_probability=0)
-    assert {config["a"]["b"] for config in found} == outcomes
+    assert {repr(config["a"]["b"]) for config in found} == set(map(repr, outcomes))
     assert {config["a"]["fixed"] for config in found} == {1}
 
 
@@ -222,6 +244,27 @@ def test_pb2_finds_the_values_that_raise_the_score_fastest(mode):
         assert all(0 <= trial.config["opt"]["lr"] <= 10 for trial in trials)
         assert all(repr(trial.config["layers"]) in "1234" for trial in trials)
     assert max(trials, key=totals.get).config["opt"]["lr"] == pytest.approx(7, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "starts", "kind"),
+    [
+        ([0, 0.5], [0, 0], float),
+        ([0, 1], [1, 1], float),
+        ([1.0, 3.0], [1, 1], float),
+        ([0, 5], [0.5, 0], float),
+        ([1, 5], [1, 1], int),
+    ],
+)
+def test_pb2_keeps_a_key_whole_only_if_its_bounds_and_starts_are(bounds, starts, kind):
+    run = FakeRun(pb2({"x": bounds}, synch=True))
+    trials, seen = [run.add({"x": start}) for start in starts], set()
+    for turn in range(6):
+        for trial in trials:
+            run.report(trial, turn * trial.config["x"] + trial.index)
+        seen |= {trial.config["x"] for trial in trials}
+    assert all(bounds[0] <= value <= bounds[1] for value in seen)
+    assert {type(value) for value in seen - set(starts)} == {kind}
 
 
 @pytest.mark.parametrize("bounds", [[2, 1], [1], uniform(0, 1), [0, math.inf], ["a", "b"]])

@@ -53,6 +53,8 @@ def choose_position(
     """
     rows = np.array([row for row, _ in intervals])
     gains = np.array([gain for _, gain in intervals])
+    finite = np.isfinite(gains)  # Values under which a trial diverged count as the worst.
+    gains = np.where(finite, gains, gains[finite].min() if finite.any() else 0.0)
     gains = gains / (np.abs(gains).max() or 1.0)  # Squaring the gain of a diverged trial could overflow.
     gains = (gains - gains.mean()) / (gains.std() or 1.0)
     contexts = np.vstack([rows[:, :2], context])

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from trialhead.model.secrets import hide_secrets
 from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
 from trialhead.tune.search.resolve import seeded_globals
 
@@ -32,14 +33,15 @@ class _Exploit:
     config: Config | None  # A restore doesn't explore again, and reads this from the trial later.
 
     def line(self) -> str:
-        return json.dumps(list(vars(self).values()), default=_plain)
+        return json.dumps(hide_secrets(list(vars(self).values())), default=_plain)
 
 
 @dataclass
 class Member:
     turn_time: float = 0.0
     turns: int = 0
-    score: float = math.nan
+    score: float = math.nan  # At its last turn.
+    diverged: bool = False  # Its last result was NaN or infinite, and so its newest checkpoint may be.
     iteration: int = 0
     saved_iteration: int | None = None  # None unless it has a checkpoint from its last turn or later.
     reported_checkpoint: int | None = None  # The iteration of the last one that a function handed in.
@@ -107,6 +109,7 @@ class PopulationScheduler(ScoringScheduler):
             self._complain_of_missing_key(result)
             return self.CONTINUE
         time, score = reading
+        member.diverged = not math.isfinite(score)
         if time < self._burn_in_period or time - member.turn_time < self._interval:
             return self.CONTINUE
         member.turn_time, member.score, member.turns = time, score, member.turns + 1
@@ -159,11 +162,15 @@ class PopulationScheduler(ScoringScheduler):
         return [trial for trial in controller.get_live_trials() if trial.trial_id in self._members]
 
     def _tails(self, controller: TuneController) -> tuple[list[Trial], list[Trial]]:
-        """The worst trials and the best."""
-        scores = {trial: self._members[trial.trial_id].score for trial in self._population(controller)}
-        ranked = sorted((trial for trial in scores if not math.isnan(scores[trial])), key=scores.__getitem__)
-        size = min(math.ceil(len(ranked) * self._quantile_fraction), len(ranked) // 2)
-        return ranked[:size], ranked[len(ranked) - size :]
+        """The worst trials and the best. All that diverged are among the worst, however many they are."""
+        members = {trial: self._members[trial.trial_id] for trial in self._population(controller)}
+        scores = {trial: math.nan if it.diverged else it.score for trial, it in members.items() if it.turns}
+        diverged = [trial for trial in scores if not math.isfinite(scores[trial])]
+        sound = sorted((trial for trial in scores if math.isfinite(scores[trial])), key=scores.__getitem__)
+        size = min(math.ceil(len(scores) * self._quantile_fraction), len(scores) // 2)
+        if not size or not sound:
+            return [], []
+        return diverged + sound[: max(size - len(diverged), 0)], sound[-size:]
 
     def _take_turn(self, controller: TuneController, trial: Trial) -> str:
         member = self._members[trial.trial_id]
@@ -215,9 +222,11 @@ class PopulationScheduler(ScoringScheduler):
             return False
         config = None if controller.replaying else self._new_config(controller, trial, donor, rng)
         score, donor_score = self._signed(member.score), self._signed(source.score)
+        cause = f"{score:g} was among the worst {count(len(best), 'trial')}"
         message = (
-            f"{self._name} replaced it with a copy of trial {donor.trial_id}: its score {score:g} "
-            f"was among the worst {count(len(best), 'trial')}, and the donor's was {donor_score:g}"
+            f"{self._name} replaced it with a copy of trial {donor.trial_id}: its score "
+            f"{f'was {self._written(member.score)}' if member.diverged else cause}, "
+            f"and the donor's was {donor_score:g}"
         )
         explain(
             controller, trial, "exploit", message, donor=donor.trial_id, score=score, donor_score=donor_score
@@ -244,7 +253,9 @@ class PopulationScheduler(ScoringScheduler):
             if self._custom_explore_fn is not None:
                 config = self._custom_explore_fn(config)
         if not isinstance(config, dict):
-            raise TypeError(f"custom_explore_fn returned {config!r}. End it with `return config`.")
+            raise TypeError(
+                f"custom_explore_fn returned {hide_secrets(config)!r}. End it with `return config`."
+            )
         return config
 
     def _log(

@@ -85,6 +85,9 @@ class ScoringScheduler(TrialScheduler):
         """Turn a metric's value into a score, or back."""
         return -value if self._mode == "min" else value
 
+    def _written(self, score: float) -> str:
+        return "NaN" if math.isnan(score) else f"{self._signed(score):g}"
+
     @property
     def _worse(self) -> str:
         return "above" if self._mode == "min" else "below"
@@ -124,5 +127,5 @@ def count(number: int, noun: str) -> str:
 
 
 def rankable(score: float) -> float:
-    """NaN ranks below every other score."""
-    return -math.inf if math.isnan(score) else score
+    """NaN and infinity of either sign mean that a trial diverged, and rank below every number."""
+    return score if math.isfinite(score) else -math.inf

@@ -77,7 +77,7 @@ class AsyncHyperBandScheduler(ScoringScheduler):
             return self.CONTINUE
         cutoff, compared = rung.scores.value(), len(rung.scores)
         self._judged_at.setdefault(trial.trial_id, []).append(rung)
-        if not math.isnan(score):
+        if math.isfinite(score):
             rung.scores.add(score)
             if cutoff is None or score >= cutoff:
                 return self.CONTINUE
@@ -126,8 +126,8 @@ class AsyncHyperBandScheduler(ScoringScheduler):
         cutoff: float | None,
         compared: int,
     ) -> None:
-        if cutoff is None or math.isnan(score):
-            cause = "its score was NaN"
+        if cutoff is None or not math.isfinite(score):
+            cause = f"its score was {self._written(score)}"
         else:
             cause = (
                 f"score {self._signed(score):g} was {self._worse} the cutoff {self._signed(cutoff):g} "

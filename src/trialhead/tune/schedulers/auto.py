@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialhead.tune.schedulers._forecast import Curve, LateGain
 from trialhead.tune.schedulers._rungs import RunningQuantile
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
+from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain, rankable
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -148,7 +148,7 @@ class AutoScheduler(ScoringScheduler):
         """Take in a result. None if it holds nothing new, as when a retry repeats a step."""
         if (reading := self._read(result)) is None:
             return None
-        time, score = reading
+        time, score = reading[0], rankable(reading[1])
         progress = self._progress.get(trial.trial_id) or self._progress.setdefault(
             trial.trial_id, _Progress()
         )

@@ -30,7 +30,7 @@ class _History:
         kept = bisect.bisect_left(self._times, time)
         del self._times[kept:], self._sums[kept + 1 :]
         self.reached, self.best = time, max(self.best, rankable(score))
-        if counts_in_mean and not math.isnan(score):
+        if counts_in_mean and math.isfinite(score):
             self._times.append(time)
             self._sums.append(self._sums[-1] + score)
 

@@ -27,7 +27,8 @@ class PB2(PopulationScheduler):
     """Population based training whose new values come from a model of what has made scores rise.
 
     `hyperparam_bounds` gives `[low, high]` for each key to explore, and may nest. Values stay within
-    the bounds and keep their type. The other arguments are those of `PopulationBasedTraining`.
+    the bounds. A key stays whole if its bounds and all its starting values are ints, unless the bounds are
+    `[0, 1]`. The other arguments are those of `PopulationBasedTraining`.
     """
 
     _name = "PB2"
@@ -62,6 +63,11 @@ class PB2(PopulationScheduler):
             raise TuneError(
                 'PB2 has nothing to explore. Give hyperparam_bounds, such as {"lr": [1e-4, 1e-1]}.'
             )
+        self._whole = {
+            path
+            for path, (low, high) in self._bounds.items()
+            if (low, high) != (0, 1) and isinstance(low, Integral) and isinstance(high, Integral)
+        }
         self._intervals: deque[tuple[list[float], float]] = deque(maxlen=_MAX_INTERVALS)
         self._interval_start: dict[str, tuple[float, float]] = {}
         self._untested: set[str] = set()  # Clones that have not had a turn with their new values.
@@ -71,11 +77,14 @@ class PB2(PopulationScheduler):
             value = _section(config, path).setdefault(path[-1], rng.uniform(low, high))
             if not isinstance(value, Real):
                 raise ValueError(f"PB2 explores numbers, but the config has {value!r} at {'/'.join(path)!r}.")
+            if not isinstance(value, Integral):
+                self._whole.discard(path)
 
     def _on_turn(self, trial: Trial, time: float, score: float) -> None:
         if trial.trial_id in self._interval_start:
             start, start_score = self._interval_start[trial.trial_id]
-            if time > start and math.isfinite(gain := (score - start_score) / (time - start)):
+            if time > start and math.isfinite(start_score):
+                gain = (score - start_score) / (time - start)
                 self._intervals.append(([start, start_score, *self._position(trial.config)], gain))
         self._interval_start[trial.trial_id] = time, score
         self._untested.discard(trial.trial_id)
@@ -89,7 +98,7 @@ class PB2(PopulationScheduler):
 
         config = copy_config(donor.config)
         context = self._interval_start[donor.trial_id]
-        if not self._intervals or self._members[donor.trial_id].turns < 2 or not math.isfinite(context[1]):
+        if not self._intervals or self._members[donor.trial_id].turns < 2:
             return config
         pending = [
             self._position(other.config)
@@ -99,11 +108,10 @@ class PB2(PopulationScheduler):
         position = choose_position(self._intervals, context, pending, seed=rng.getrandbits(64))
         for (path, (low, high)), share in zip(self._bounds.items(), position, strict=True):
             section, value = _section(config, path), min(max(low + share * (high - low), low), high)
-            if isinstance(section[path[-1]], Integral) and math.ceil(low) <= high:
-                value = min(max(round(value), math.ceil(low)), math.floor(high))
-                section[path[-1]] = type(section[path[-1]])(value)
+            if isinstance(section[path[-1]], bool):
+                section[path[-1]] = bool(round(value))
             else:
-                section[path[-1]] = float(value)
+                section[path[-1]] = round(value) if path in self._whole else float(value)
         return config
 
     def _position(self, config: Config) -> list[float]:
@@ -124,13 +132,13 @@ def _section(config: Config, path: _Path) -> Config:
     return config
 
 
-def _checked_bounds(bounds: Any, path: _Path) -> Iterator[tuple[_Path, tuple[float, float]]]:
+def _checked_bounds(bounds: Any, path: _Path) -> Iterator[tuple[_Path, tuple[Any, Any]]]:
     match bounds:
         case Mapping():
             for key, inner in bounds.items():
                 yield from _checked_bounds(inner, (*path, key))
         case [Real() as low, Real() as high] if path and -math.inf < float(low) <= float(high) < math.inf:
-            yield path, (float(low), float(high))
+            yield path, (low, high)
         case _:
             where = "hyperparam_bounds" + "".join(f"[{key!r}]" for key in path)
             raise ValueError(f"{where} is {bounds!r}. Give each key two finite numbers, [low, high].")

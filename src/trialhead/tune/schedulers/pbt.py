@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead.model.errors import TuneError
 from trialhead.tune.schedulers._population import Config, PopulationScheduler, copy_config
 from trialhead.tune.schedulers.pbt_replay import PopulationBasedTrainingReplay
-from trialhead.tune.search.sample import Categorical, Domain, Function, same_value
+from trialhead.tune.search.sample import Categorical, Domain, Float, Function, Integer, same_value
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -30,8 +31,9 @@ class PopulationBasedTraining(PopulationScheduler):
         mode: "min" or "max". Defaults to the run's.
         perturbation_interval: The time between a trial's turns.
         burn_in_period: No trial has a turn earlier.
-        hyperparam_mutations: For each key, a list (step to a neighbour), a domain or a function without
-            arguments (multiply by a factor, even past the domain's bounds), or a dict of more keys.
+        hyperparam_mutations: For each key, a list or a choice (step to a neighbour), a domain or a
+            function without arguments (multiply by a factor), or a dict of more keys. Integer and quantised
+            domains keep to their values. A float may pass its domain's bounds. Zero is drawn afresh.
         quantile_fraction: The share of the population that counts as the worst, and as the best.
         resample_probability: The chance that a key is drawn afresh instead.
         perturbation_factors: The factors to pick from.
@@ -99,17 +101,35 @@ class PopulationBasedTraining(PopulationScheduler):
             _fill_absent(value, mutation, rng)  # A custom_explore_fn may have dropped keys.
             return {**value, **{key: self._mutate(value[key], inner, rng) for key, inner in mutation.items()}}
         resample = rng.random() < self._resample_probability
-        if isinstance(mutation, Categorical) and not _is_number(value):
-            mutation = mutation.categories
+        if isinstance(mutation, Categorical):
+            options = mutation.categories
+            mutation = sorted(options) if all(map(_is_number, options)) else options
         if isinstance(mutation, list | tuple):
             place = next((at for at, listed in enumerate(mutation) if same_value(listed, value)), None)
             if resample or place is None:
                 return rng.choice(mutation)
             return mutation[min(max(place + rng.choice((-1, 1)), 0), len(mutation) - 1)]
-        if not _is_number(value):
+        if resample or not _is_number(value) or not 0 < abs(value) < math.inf:  # No factor moves these.
             return _draw(mutation, rng)
-        changed = _draw(mutation, rng) if resample else value * rng.choice(self._factors)
-        return int(changed) if isinstance(value, Integral) and _is_number(changed) else changed
+        return _scaled(value, value * rng.choice(self._factors), mutation, rng)
+
+
+def _scaled(value: Any, product: float, mutation: Any, rng: random.Random) -> Any:
+    """The mutation says whether a key is whole, since a float may well start at 1."""
+    nearest: Callable[[float], float]
+    step: float
+    if isinstance(mutation, Integer):
+        nearest, step = mutation.nearest, mutation.step
+    elif isinstance(mutation, Float) and mutation.q:
+        nearest, step = mutation.nearest, mutation.q
+    elif isinstance(value, Integral) and isinstance(_draw(mutation, rng), Integral):
+        nearest, step = round, 1
+    else:
+        return float(product)
+    changed = nearest(product)
+    if product != value and math.isclose(changed, value):  # Or rounding would undo every small change.
+        changed = nearest(changed + (step if product > value else -step))
+    return changed or nearest(value)
 
 
 def _is_number(value: object) -> bool:
@@ -128,7 +148,7 @@ def _fill_absent(config: Config, mutations: Mapping[str, Any], rng: random.Rando
             if not isinstance(config.setdefault(key, {}), dict):
                 raise ValueError(
                     f"hyperparam_mutations has a dict of keys under {key!r}, but the config has "
-                    f"{config[key]!r} there. Give both the same shape."
+                    f"a {type(config[key]).__name__} there. Give both the same shape."
                 )
             _fill_absent(config[key], mutation, rng)
         elif key not in config:

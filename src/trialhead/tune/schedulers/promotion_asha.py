@@ -74,8 +74,8 @@ class PromotionASHAScheduler(ScoringScheduler):
             return self.CONTINUE
         rung = self._rungs[reached - 1]
         self._forget(trial)
-        if math.isnan(score):
-            message = f"ASHA stopped it at rung {rung.time:g}: its score was NaN"
+        if not math.isfinite(score):
+            message = f"ASHA stopped it at rung {rung.time:g}: its score was {self._written(score)}"
             explain(tune_controller, trial, "diverged", message, time=time)
             return self.STOP
         self._rungs_reached[trial.index] = reached
