@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from tests.search.driving import SEARCHERS, SPACE, Sweep
+from tests.search.driving import SEARCHERS, SPACE, Sweep, loss_of
 from trialhead.tune.search.sample import uniform
 
 pytestmark = pytest.mark.filterwarnings("error:.*(can't place|doesn't learn).*")
@@ -93,6 +93,19 @@ def test_it_moves_toward_what_the_mode_calls_better(name, mode):
     configs = Sweep(SEARCHERS[name](), LINE, mode=mode).run(count, lambda config: config["x"])
     middle = statistics.median(config["x"] for config in configs[-last:])
     assert middle < 0.3 if mode == "min" else middle > 0.7
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("name", ["auto", "bohb", "optuna", "hyperopt", "nevergrad"])
+def test_nan_and_either_infinity_count_as_the_worst_result(name, mode):
+    def search(bad):
+        sweep = Sweep(SEARCHERS[name](), LINE, mode=mode)
+        return sweep.run(36, lambda config: bad if config["x"] > 0.8 else sign * loss_of(config))
+
+    sign = 1 if mode == "min" else -1
+    worst = search(sign * math.inf)
+    assert search(math.nan) == search(-sign * math.inf) == worst
+    assert 0 < sum(config["x"] > 0.8 for config in worst) < 12
 
 
 @every_searcher

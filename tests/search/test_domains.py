@@ -23,9 +23,9 @@ def draws(domain, count=2000):
         (s.randint(-2.0, 1e0), [-2, -1, 0]),
         (s.lograndint(1, 4), [1, 2, 3]),
         (s.qrandint(0, 10, 5), [0, 5, 10]),
-        (s.qrandint(0, 3, 1), [0, 1, 2]),
+        (s.qrandint(0, 3, 1), [0, 1, 2, 3]),
         (s.qrandint(1, 7, 5), [5]),
-        (s.qlograndint(1, 10, 2), [2, 4, 6, 8]),
+        (s.qlograndint(1, 10, 2), [2, 4, 6, 8, 10]),
         (s.quniform(0, 3, 1), [0.0, 1.0, 2.0, 3.0]),
         (s.quniform(0.1, 0.3, 0.1), [0.1, 0.2, 0.3]),
         (s.quniform(0, 0.4, 0.1), [0.0, 0.1, 0.2, 0.3, 0.4]),
@@ -38,10 +38,6 @@ def draws(domain, count=2000):
 def test_a_countable_domain_gives_exactly_its_values(domain, values):
     assert repr(sorted(set(draws(domain)))) == repr(values)
     assert domain.size == len(values)
-
-
-def test_the_ends_of_a_quantised_range_get_half_weight():
-    assert draws(s.quniform(0, 2, 1)).count(0.0) / 2000 == pytest.approx(0.25, abs=0.04)
 
 
 @pytest.mark.parametrize("domain", [s.loguniform(1, 10_000), s.lograndint(1, 10_000)], ids=repr)

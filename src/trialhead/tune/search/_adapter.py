@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import random
 import warnings
@@ -10,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trialhead.model.errors import MissingExtraError
-from trialhead.model.values import as_number, lookup
+from trialhead.model.values import lookup
 from trialhead.tune.search._dimensions import Dimensions, Feature
 from trialhead.tune.search.points import checked_points, pin
 from trialhead.tune.search.resolve import resolve
@@ -84,7 +85,7 @@ class Adapter(Searcher):
         raise NotImplementedError
 
     def _tell(self, handle: Any, values: list[float] | None, result: Mapping[str, Any]) -> None:
-        """End a trial with one value for each metric, or with None as failed."""
+        """End a trial with one value for each metric, or with None as failed. Infinity means diverged."""
         raise NotImplementedError
 
     def _reattach(self, trial_id: str, config: Config, seed: int) -> Any:
@@ -137,6 +138,7 @@ class Adapter(Searcher):
             for point in self._points:
                 pin(self._space, point)
         self._added = self._results = 0
+        self._worst_loss: float | None = None
         self._open()
         self._is_open = True
         for config, value in self._evaluated:
@@ -193,8 +195,13 @@ class Adapter(Searcher):
         self._finish(handle, {} if value is None else dict(zip(metrics, map(float, values), strict=True)))
 
     def _finish(self, handle: Any, result: Mapping[str, Any]) -> None:
-        found = (as_number(lookup(result, metric)) for metric in _as_list(self._metric))
-        values = [float(value) for value in found if value is not None]
+        # Told that a trial failed, an optimiser takes its region for unexplored, and sends all others there.
+        found = (lookup(result, metric) for metric in _as_list(self._metric))
+        values = [
+            float(value) if math.isfinite(value) else -math.inf if mode == "max" else math.inf
+            for value, mode in zip(found, _as_list(self._mode), strict=False)
+            if isinstance(value, int | float)
+        ]
         complete = len(values) == len(_as_list(self._metric))
         self._results += complete
         self._tell(handle, values if complete else None, result)
@@ -210,6 +217,13 @@ class Adapter(Searcher):
 
     def _as_loss(self, value: float) -> float:
         return -value if self._mode == "max" else value
+
+    def _as_finite_loss(self, value: float) -> float | None:
+        """For a model that takes no infinity: in its place the worst loss so far, if there is one."""
+        if not math.isfinite(loss := self._as_loss(value)):
+            return self._worst_loss
+        self._worst_loss = loss if self._worst_loss is None else max(self._worst_loss, loss)
+        return loss
 
     def _warn_unused(self, what: str) -> None:
         message = (

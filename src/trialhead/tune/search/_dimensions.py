@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, Literal
 
 from trialhead.model.values import SCALARS
 from trialhead.tune.search.sample import Float, Function, Integer, same_value
-from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, parse, refill
+from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, hidden_at, parse, refill
 
 Params = dict[str, Any]
 Feature = Literal["conditions", "normal", "steps"]
@@ -18,7 +19,7 @@ class Dimension:
     """One parameter. `low` and `high` are both included.
 
     A quantised domain becomes the integer count of its `unit`, unless the optimiser has a `step` for it. A
-    choice has `options`: its values if those are distinct and plain, else their positions.
+    choice has `options`: its values if those are distinct, plain and no secret, else their positions.
     """
 
     kind: Literal["float", "int", "normal", "choice"]
@@ -35,6 +36,7 @@ class Dimension:
         if isinstance(node, Choice):
             values = domain.categories
             plain = all(type(value) in SCALARS and value == value for value in values)
+            plain = plain and hidden_at(node.path, values) == values  # An optimiser may store its options.
             self.kind = "choice"
             self.options = values if plain and len(set(values)) == len(values) else list(range(len(values)))
             return
@@ -47,7 +49,8 @@ class Dimension:
         else:
             self.kind, self.low, self.high, q = "float", float(domain.lower), float(domain.upper), domain.q
         self.log = domain.log
-        if has_steps and not self.log:
+        # An optimiser cuts the range short unless the steps fit it exactly, as decimals. Elevenths don't.
+        if has_steps and q and not self.log and not (_exact(self.high) - _exact(self.low)) % _exact(q):
             self.step = q
         elif q is not None:
             self.kind, self.name, self.unit = "int", f"{name}_over_q", q
@@ -66,6 +69,10 @@ class Dimension:
         if self.step:  # With the float error that the optimiser's own arithmetic has.
             return min(self.low + round((value - self.low) / self.step) * self.step, self.high)
         return float(value)
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(str(number))
 
 
 class Dimensions:
@@ -103,6 +110,8 @@ class Dimensions:
         domain = node.source
         if isinstance(node, Grid):
             what, fix = "grid_search", "Use tune.choice there, or search_alg='auto'"
+            if not node.path:
+                fix = "Leave search_alg out, or use search_alg='auto'"
         elif isinstance(node, Choice):
             if "conditions" in self._features or not any(branch.varies for branch in node.branches):
                 return

@@ -6,12 +6,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trialhead.model.secrets import hide_secrets
+from trialhead.model.values import flatten
 from trialhead.tune.search.sample import same_value
 from trialhead.tune.search.space import (
     Branching,
     Drawn,
     Path,
     Pinned,
+    hidden_at,
+    is_grid,
     is_section,
     key_of,
     parse,
@@ -24,13 +28,17 @@ def checked_points(points: Sequence[Mapping[str, Any]] | None) -> list[dict[str,
         return []
     if not isinstance(points, list | tuple) or not all(isinstance(point, Mapping) for point in points):
         raise TypeError(
-            f"points_to_evaluate must be a list of dicts, such as [{{'lr': 0.1}}], not {points!r}."
+            f"points_to_evaluate must be a list of dicts, such as [{{'lr': 0.1}}], "
+            f"not {hide_secrets(points)!r}."
         )
     return [dict(point) for point in points]
 
 
 def pin(space: Any, point: Mapping[Any, Any], path: Path = (), *, warn: bool = True) -> Any:
     """The space with the point's values in place. A nested key may be written as "a/b"."""
+    if is_grid(space):  # Of whole configs. The one that is most like the point gives what that leaves out.
+        space = max(space["grid_search"], key=lambda it: _likeness(it, point))
+        return pin(space, point, warn=False)
     pinned = dict(space)
     for name, value in point.items():
         if name not in space and isinstance(name, str) and "/" in name:
@@ -49,6 +57,12 @@ def pin(space: Any, point: Mapping[Any, Any], path: Path = (), *, warn: bool = T
     return refill(space, pinned)
 
 
+def _likeness(config: Mapping[Any, Any], point: Mapping[Any, Any]) -> tuple[int, int]:
+    have, want = flatten(config), flatten(point)
+    shared = have.keys() & want.keys()
+    return len(shared), sum(same_value(have[key], want[key]) for key in shared)
+
+
 def _unknown_key(space: Any, path: Path, parent: Path) -> ValueError:
     known = ", ".join(key_of((*parent, name)) for name in space) or "none"
     return ValueError(
@@ -65,8 +79,8 @@ def _warn_if_outside(allowed: Any, value: Any, path: Path) -> None:
         inside = any(option.varies or same_value(option.source, value) for option in options)
     if not inside:
         warnings.warn(
-            f"points_to_evaluate sets '{node.key}' to {value!r}, while the search space has {allowed!r}. "
-            "The point is used as given.",
+            f"points_to_evaluate sets '{node.key}' to {hidden_at(path, value)!r}, while the search space has "
+            f"{hidden_at(path, allowed)!r}. The point is used as given.",
             UserWarning,
             stacklevel=2,
         )

@@ -22,8 +22,10 @@ from trialhead.tune.search.space import (
     Preset,
     entries,
     fresh,
+    is_grid,
     is_section,
     key_of,
+    leaves,
     parse,
     refill,
     walk,
@@ -52,6 +54,9 @@ def resolve(root: Node, seed: str, grid_index: int = 0, *, seed_globals: bool = 
 
 def merge_suggestion(space: Mapping[str, Any], suggestion: Mapping[str, Any], seed: str) -> Variant:
     """Lay a searcher's suggestion over the space. Domains and functions that it leaves open are drawn."""
+    if is_grid(space) and suggestion:  # It is one of the grid's configs.
+        differing = Grid((), space).differing
+        return fresh(suggestion), {path: item for path, item in leaves(suggestion) if path in differing}
     root = parse(_overlay(dict(space), suggestion))
     for node in walk(root):
         if isinstance(node, Grid):
@@ -112,6 +117,9 @@ class _Resolver:
             # Its own stream, so that the draws outside the grid don't depend on the grid point.
             own = self._stream(node) if branch.varies else rng
             value = self.build(branch, grid_index - node.starts[at], own)
+            if not node.path:
+                self.varied |= {path: item for path, item in leaves(value) if path in node.differing}
+                return value
         elif isinstance(node, Preset):
             value = fresh(node.source)
         else:

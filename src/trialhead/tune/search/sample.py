@@ -76,7 +76,7 @@ class Domain(Rebuildable):
 
 
 class Float(Domain):
-    """Real numbers: uniform, log-uniform, or normal if `sd` is given. `q` rounds to its multiples."""
+    """Real numbers: uniform, log-uniform, or normal if `sd` is given. With `q`, only its multiples."""
 
     def __init__(
         self,
@@ -122,9 +122,7 @@ class Float(Domain):
     def draw(self, rng: random.Random) -> float:
         if self.sd is not None:
             return self.nearest(rng.normalvariate(self.mean or 0.0, self.sd))
-        if self.log:
-            return self.nearest(math.exp(rng.uniform(math.log(self.lower), math.log(self.upper))))
-        return self.nearest(rng.uniform(self.lower, self.upper))
+        return self.nearest(_between(rng, self.lower, self.upper, self.q or 0, self.log))
 
     def nearest(self, value: float) -> float:
         """The value of this domain that is closest to `value`."""
@@ -145,7 +143,7 @@ class Float(Domain):
 
 
 class Integer(Domain):
-    """Whole numbers from `lower` up to, but without, `upper`, which only rounding to `q` can reach.
+    """Whole numbers from `lower` up to `upper`, which is left out. With `q`, its multiples, `upper` too.
 
     `smallest` and `largest` are the ends that can really be drawn, and `step` is the gap between values.
     """
@@ -159,13 +157,11 @@ class Integer(Domain):
         _check_bounds(call, self.lower, self.upper, log)
         self.step = self.q or 1
         self.smallest = -(-self.lower // self.step) * self.step
-        top = self.upper // self.step * self.step
-        if self.step == 1 and self.lower == self.upper:
-            raise ValueError(f"{call} is empty, as the upper bound is left out. Raise it to {top + 1}.")
-        if self.smallest > top:
+        self.largest = self.upper - 1 if q is None else self.upper // self.step * self.step
+        if q is None and self.lower == self.upper:
+            raise ValueError(f"{call} is empty, as the upper bound is left out. Raise it to {upper + 1}.")
+        if self.smallest > self.largest:
             raise ValueError(f"{call} is empty: no multiple of {q} lies between the bounds. Use a smaller q.")
-        self._stop = max(top, self.smallest + 1)
-        self.largest = self._round(self._stop - 1)
         self._settle(Integer, self.lower, self.upper, log=log, q=self.q)
 
     @property
@@ -173,16 +169,16 @@ class Integer(Domain):
         return (self.largest - self.smallest) // self.step + 1
 
     def draw(self, rng: random.Random) -> int:
-        if self.log:
-            return self.nearest(int(math.exp(rng.uniform(math.log(self.smallest), math.log(self._stop)))))
-        return self._round(rng.randrange(self.smallest, self._stop))
+        if not self.log:
+            return rng.randrange(self.smallest, self.largest + 1, self.step)
+        if self.q is None:
+            return self.nearest(int(_between(rng, self.lower, self.upper, 0, log=True)))
+        return self.nearest(_between(rng, self.smallest, self.largest, self.q, log=True))
 
     def nearest(self, value: float) -> int:
         """The value of this domain that is closest to `value`."""
-        return min(max(self._round(round(value)), self.smallest), self.largest)
-
-    def _round(self, value: int) -> int:
-        return value if self.step == 1 else round(value / self.step) * self.step
+        steps, rest = divmod(value, self.step)
+        return min(max((int(steps) + bool(2 * rest >= self.step)) * self.step, self.smallest), self.largest)
 
     def is_valid(self, value: Any) -> bool:
         if not isinstance(value, numbers.Real):
@@ -253,7 +249,7 @@ def uniform(lower: float, upper: float) -> Float:
 
 
 def quniform(lower: float, upper: float, q: float) -> Float:
-    """A multiple of `q` between `lower` and `upper`, both included."""
+    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds."""
     return Float(lower, upper, q=q)
 
 
@@ -285,7 +281,7 @@ def randint(lower: int, upper: int) -> Integer:
 
 
 def qrandint(lower: int, upper: int, q: int = 1) -> Integer:
-    """`randint`, rounded to a multiple of `q`. The rounding can reach `upper`."""
+    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds."""
     return Integer(lower, upper, q=q)
 
 
@@ -296,7 +292,7 @@ def lograndint(lower: int, upper: int, base: float | None = None) -> Integer:
 
 
 def qlograndint(lower: int, upper: int, q: int, base: float | None = None) -> Integer:
-    """`lograndint`, rounded to a multiple of `q`. The rounding can reach `upper`."""
+    """A multiple of `q` between `lower` and `upper`, both included, on a log scale."""
     _warn_of_base(base)
     return Integer(lower, upper, log=True, q=q)
 
@@ -374,6 +370,12 @@ def _check_bounds(call: str, lower: float, upper: float, log: bool) -> None:
             f"{call}: a log scale needs bounds above 0, and the lower one is {lower!r}. "
             "Give the values themselves (1e-4), not their exponents (-4)."
         )
+
+
+def _between(rng: random.Random, lower: float, upper: float, q: float, log: bool) -> float:
+    """Half a step of margin gives the ends their full share, once the draw is rounded to a multiple of q."""
+    lower, upper = lower - q / 2, upper + q / 2
+    return math.exp(rng.uniform(math.log(lower), math.log(upper))) if log else rng.uniform(lower, upper)
 
 
 def _multiple(count: int, q: float) -> float:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from trialhead.model.secrets import Secrecy, Secrets, secrecy_of
 from trialhead.tune.search.sample import Categorical, Domain, Float, Function, Integer, listed, same_value
 
 Path = tuple[Any, ...]
+WHOLE = "param_space"  # Stands for the key of a grid of whole configs.
 
 
 class Node:
@@ -24,7 +28,7 @@ class Node:
 
     @property
     def key(self) -> str:
-        return key_of(self.path)
+        return key_of(self.path) or WHOLE
 
 
 class Constant(Node):
@@ -70,15 +74,29 @@ class Choice(Branching):
 
 class Grid(Branching):
     def __init__(self, path: Path, source: Mapping[str, Any]) -> None:
-        if not path:
-            raise ValueError("A grid_search needs a key: write param_space={'x': tune.grid_search([...])}.")
         try:
             values = listed("grid_search", source["grid_search"])
         except (TypeError, ValueError) as error:
-            raise type(error)(f"At '{key_of(path)}': {error}") from None
+            raise type(error)(f"At '{key_of(path) or WHOLE}': {error}") from None
+        if not path and (odd := [value for value in values if not isinstance(value, dict)]):
+            raise ValueError(
+                f"As the whole param_space, a grid_search lists configs, but one is of type "
+                f"{type(odd[0]).__name__}. Give dicts, or give the grid a key: "
+                "param_space={'x': tune.grid_search([...])}."
+            )
         super().__init__(path, source, values)
         self.starts = [0, *itertools.accumulate(branch.grid_size for branch in self.branches)]
         self.grid_size = self.starts.pop()
+
+    @functools.cached_property
+    def differing(self) -> set[Path]:
+        """For a grid of whole configs: the keys that tell them apart."""
+        configs = [dict(leaves(branch.source)) for branch in self.branches]
+        return {
+            path
+            for path, value in collections.ChainMap(*configs).items()
+            if not all(path in config and same_value(config[path], value) for config in configs)
+        }
 
 
 class Preset(Node):
@@ -133,7 +151,7 @@ def varying_keys(space: Any) -> list[str]:
 
 
 def describe_space(space: Any) -> list[dict[str, Any]]:
-    """Plain facts about each domain and grid. An integer's `upper` is as written, so it is left out."""
+    """Plain facts about each domain and grid. An integer's `upper` is as written: left out without `q`."""
     described: list[dict[str, Any]] = []
     for node in walk(parse(space)):
         facts = {"key": node.key, "lower": None, "upper": None, "log": False, "q": None} | _facts(node)
@@ -176,6 +194,20 @@ def is_grid(value: Any) -> bool:
 def is_section(value: Any) -> bool:
     """Whether `value` is a dict of further keys, as opposed to one that stands for a single value."""
     return isinstance(value, dict) and not is_grid(value) and not _is_expression(value)
+
+
+def leaves(space: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for name, value in space.items():
+        if is_section(value) and value:
+            yield from leaves(value, (*path, name))
+        else:
+            yield (*path, name), value
+
+
+def hidden_at(path: Path, value: Any) -> Any:
+    """What may be shown or stored of a value that has this place in a config."""
+    secrecy = functools.reduce(lambda around, name: secrecy_of(name, around), path, Secrecy.NONE)
+    return Secrets().hide(value, secrecy=secrecy)
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:

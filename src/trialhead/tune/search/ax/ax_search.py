@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trialhead.model.values import as_number
 from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
 from trialhead.tune.search._dimensions import Dimension
 from trialhead.tune.search.sample import Categorical, Float, Integer
@@ -128,10 +127,11 @@ class AxSearch(Adapter):
             return None
 
     def _tell(self, handle: Any, values: list[float] | None, result: Mapping[str, Any]) -> None:
-        found = {name: as_number(result.get(name)) for name in self._outcomes}
-        data = {name: float(value) for name, value in found.items() if value is not None}
+        found = {name: result.get(name) for name in self._outcomes}
+        data = {name: float(value) for name, value in found.items() if isinstance(value, int | float)}
         if values is not None and self._dimensions is not None:
-            data[_OBJECTIVE] = self._as_loss(values[0])
+            loss = self._as_finite_loss(values[0])
+            data[_OBJECTIVE] = math.nan if loss is None else loss
         with self._logging():
             if values is None or not all(map(math.isfinite, data.values())):
                 self._client.mark_trial_failed(handle)

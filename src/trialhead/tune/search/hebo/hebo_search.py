@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -94,8 +93,8 @@ class HEBOSearch(Adapter):
         return {name: config[name] for name in names} if config.keys() >= set(names) else None
 
     def _tell(self, handle: Any, values: list[float] | None, result: Mapping[str, Any]) -> None:
-        if values is not None and math.isfinite(values[0]):
-            self._observed.append((handle, self._as_loss(values[0])))
+        if values is not None and (loss := self._as_finite_loss(values[0])) is not None:
+            self._observed.append((handle, loss))
 
     def warmup(self) -> tuple[int, int] | None:
         return (len(self._observed), self._needed) if self._is_open else None

@@ -138,5 +138,6 @@ def _parameter(each: Dimension) -> Any:
 
     if each.kind == "choice":
         return ng.p.Choice(each.options)
-    scalar = (ng.p.Log if each.log else ng.p.Scalar)(lower=each.low, upper=each.high)
+    margin = 0.499 if each.kind == "int" else 0  # It gives the two ends their full share.
+    scalar = (ng.p.Log if each.log else ng.p.Scalar)(lower=each.low - margin, upper=each.high + margin)
     return scalar.set_integer_casting() if each.kind == "int" else scalar
