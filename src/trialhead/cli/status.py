@@ -22,7 +22,9 @@ MAX_WAITS = 5
 def status(
     run: RunArgument,
     json: JsonOption = False,
-    every: Annotated[bool, typer.Option("--all", help=f"List every trial, not only {MAX_ROWS}.")] = False,
+    every: Annotated[
+        bool, typer.Option("--all", help=f"List every trial, not only {MAX_ROWS}, with its seed.")
+    ] = False,
 ) -> None:
     """Show a run's trials, its best result, and what waits for what. Reads Ray's result folders too."""
     from trialhead.journal.errors import accepts_damage
@@ -41,7 +43,10 @@ def status(
 
 
 def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
+    from msgspec import structs
+
     from trialhead.core.rows import last_result_of
+    from trialhead.model.provenance import Provenance
     from trialhead.results.errors import final_failure
 
     state, best = run.state, board.best()
@@ -56,6 +61,10 @@ def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
         "metric": objective and objective.metric,
         "mode": objective and objective.mode,
         "best_trial": best and best.id,
+        "fits": [
+            {"code_version": it.code_version, **structs.asdict(it.provenance or Provenance())}
+            for it in (driver.started for driver in state.drivers if run.written_by != "Ray")
+        ],
         "trials": [
             {
                 "id": job.id,
@@ -65,6 +74,8 @@ def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
                 "waiting_for": run.waiting_for(job),
                 "name": job.name,
                 "folder": job.folder,
+                "seed": job.attempts[-1].seed if job.attempts else None,
+                "attempts": [{"fit": it.driver, "seed": it.seed} for it in job.attempts],
                 "stop_reason": job.reason.message if job.ended and job.reason else None,
                 "error": failure.message if (failure := final_failure(job)) else None,
             }
@@ -86,8 +97,39 @@ def _show(run: RunView, board: Leaderboard, limit: int) -> None:
         facts += [
             ("Guessed", one_line(text)) for text in run.state.drivers[-1].started.search.get("guesses", ())
         ]
+    facts += _origin(run, board)
     screen = TerminalScreen() if is_terminal() else Screen()
     screen.conclude(title_of(run), _table(run, board, limit), facts)
+
+
+def _origin(run: RunView, board: Leaderboard) -> list[tuple[str, str]]:
+    """Of the latest `fit()`. The JSON has every one."""
+    import shlex
+
+    from trialhead.results.text import one_line
+
+    started = run.state.drivers[-1].started if run.state.drivers else None
+    if started is None or (made := started.provenance) is None:
+        return []
+    code = f"version {started.code_version}"
+    if made.git_commit:
+        tree = {True: "with uncommitted changes", False: "clean", None: "perhaps with changes"}[
+            made.git_dirty
+        ]
+        code += f", git commit {made.git_commit[:12]}, {tree}"
+    if others := len({it.started.code_version for it in run.state.drivers}) - 1:
+        code += f"; earlier, {others} other version{'s' * (others > 1)}"
+    facts = [
+        ("Code", code),
+        ("Command", shlex.join(made.command)),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in made.packages.items())),
+    ]
+    job = next(iter(run.jobs()), None) if run.state.kind == "train" else board.best()
+    if job and job.attempts and (seed := job.attempts[-1].seed) is not None:
+        facts.append(
+            ("Seed", f"{seed}" + (", plus the rank" if run.state.kind == "train" else " for the best trial"))
+        )
+    return [(label, one_line(text, 400)) for label, text in facts]
 
 
 def _table(run: RunView, board: Leaderboard, limit: int) -> Table | None:
@@ -102,6 +144,9 @@ def _table(run: RunView, board: Leaderboard, limit: int) -> Table | None:
         return None
     table = tables.trial_table(state, jobs, board)
     reasons = [one_line(str(job.reason or "").partition("\n")[0], 200) for job in jobs]
+    seeds = [job.attempts[-1].seed if job.attempts else None for job in jobs]
+    if limit > MAX_ROWS and any(seed is not None for seed in seeds):
+        table.columns.append(tables.Column("seed", ["" if it is None else str(it) for it in seeds]))
     if any(reasons):
         table.columns.append(tables.Column("why", reasons, need=7, prose=True))
     return table

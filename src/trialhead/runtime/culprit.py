@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from trialhead.runtime.code import code_objects
+from trialhead.runtime.script_parts import code_objects
 from trialhead.worker import payload
 
 

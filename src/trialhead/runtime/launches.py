@@ -25,6 +25,7 @@ class Launches:
         nodes = list(dict.fromkeys(slot.node for slot in slots))
         has_gpus = {node.id for node in self._run.state.nodes if node.resources.get("GPU")}
         resume = self._resume_point(job)
+        seed = plan.seed if plan.seed is not None else job.attempts[-1].seed
         launches = []
         for rank, slot in enumerate(slots):
             neighbours = [other for other in range(len(slots)) if slots[other].node == slot.node]
@@ -49,7 +50,7 @@ class Launches:
                     arguments=plan.arguments,
                     env=env,
                     threads=max(1, int(slot.resources.get("CPU", 0))),
-                    seed=plan.seed,
+                    seed=None if seed is None else seed + rank,
                     launch_dir=self._launch_dir,
                     change_dir=self._change_dir,
                     check_storage=slot.node not in self.nodes_that_see_storage,

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from trialhead.model.specs import Cause
+from trialhead.worker import frozen, payload, preload, process_setup, session
 from trialhead.worker import messages as m
-from trialhead.worker import payload, preload, process_setup, session
 from trialhead.worker.failures import describe_error, storage_facts
 from trialhead.worker.link import Link
 from trialhead.worker.metrics import Capture
@@ -94,6 +94,7 @@ class _Worker:
 
     def _run(self, launch: m.Launch) -> Any:
         os.environ.update(launch.env)
+        frozen.pass_on()
         process_setup.set_threads(launch.threads)
         process_setup.prepare_for_ray()
         storage = pickle.loads(launch.storage)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import linecache
 import marshal
@@ -22,13 +24,16 @@ _MAP_FROM = 1 << 14  # Smaller buffers are cheaper to copy than to map.
 
 
 class Payload:
-    """The chunks of one file, and the modules worth preloading for it."""
+    """The chunks of one file, the modules worth preloading for it, and the snapshot of the project."""
 
-    def __init__(self, chunks: Sequence[bytes | memoryview], modules: Sequence[str]) -> None:
-        self.chunks, self.modules = chunks, tuple(modules)
+    def __init__(
+        self, chunks: Sequence[bytes | memoryview], modules: Sequence[str], sources: bytes = b""
+    ) -> None:
+        self.chunks, self.modules, self.sources = chunks, tuple(modules), sources
+        self.uses = preload.Uses()  # Only where it was made.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Payload, ([b"".join(self.chunks)], self.modules)
+        return Payload, ([b"".join(self.chunks)], self.modules, self.sources)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -45,7 +50,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (types.FunctionType, type, types.ModuleType)):
             self.uses.add(value)
+            self.uses.note_origin(value)
+        elif isinstance(value, functools._lru_cache_wrapper):  # Pickled by name, like a function.
+            self.uses.note_origin(value)
         elif isinstance(value, types.CodeType):
+            self.uses.by_value.append(value)
             # cloudpickle drops file names, and tracebacks and debuggers need them, with the lines.
             return _code_with_source, (marshal.dumps(value), linecache.getlines(value.co_filename))
         elif (torch := sys.modules.get("torch")) and type(value) is torch.Tensor and _is_mappable(value):
@@ -81,7 +90,16 @@ def dump(value: Any) -> Payload:
         spans.append((position, position + part.nbytes))
         position += part.nbytes + padding
     index = pickle.dumps(spans)
-    return Payload([*chunks, index, len(index).to_bytes(8, "little")], pickler.uses.modules())
+    packed = Payload([*chunks, index, len(index).to_bytes(8, "little")], pickler.uses.modules())
+    packed.uses = pickler.uses
+    return packed
+
+
+def uses_of(value: Any) -> preload.Uses:
+    pickler = _Pickler(io.BytesIO(), [])
+    with contextlib.suppress(Exception):  # Whoever sends it says what can't be pickled.
+        pickler.dump(value)
+    return pickler.uses
 
 
 def load(fd: int) -> Any:

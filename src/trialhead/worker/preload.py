@@ -47,6 +47,17 @@ class Uses:
         self._roots: set[str] = set()
         self._named: dict[str, None] = {}
         self._searched: set[str] = set()
+        # For the code's version: the modules that a worker will import, and what is sent to it whole.
+        self.by_name: set[str] = set()
+        self.by_value: list[types.CodeType] = []
+        self.in_script: set[str] = set()
+
+    def note_origin(self, value: Any) -> None:
+        name = _module_name(value)
+        if name == "__main__":
+            self.in_script.add(getattr(value, "__qualname__", ""))
+        elif name in sys.modules and "<" not in getattr(value, "__qualname__", ""):
+            self.by_name.add(name)
 
     def add(self, value: Any) -> None:
         name = _module_name(value)

@@ -42,7 +42,8 @@ def seed_generators(seed: int | None) -> None:
             torch.default_generator.seed()
         return
     random.seed(seed)
-    _when_imported("numpy.random", lambda module: module.seed(divmod(seed, 1 << 32)))
+    for_numpy = divmod(seed, 1 << 32) if seed >> 32 else seed  # It takes 32 bits at a time.
+    _when_imported("numpy.random", lambda module: module.seed(for_numpy))
     _when_imported("torch", lambda module: module.manual_seed(seed))
 
 

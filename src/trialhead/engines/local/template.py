@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trialhead.engines.settings import EngineSettings
+from trialhead.worker import frozen
 from trialhead.worker.frames import Unpacker, pack
 
 # The template must stay single-threaded, or its forks could hang. Workers get the user's values back.
@@ -41,6 +42,7 @@ class Recipe(NamedTuple):
         cls, env: Mapping[str, str], extra_path: Sequence[str] = (), temp_dir: str | None = None
     ) -> Recipe:
         inherited = {name: value for name, value in os.environ.items() if name not in _VOLATILE}
+        inherited.pop(frozen.VARIABLE, None)  # This may be a trial's subprocess, with a run of its own.
         path = [os.path.abspath(entry) for entry in (*extra_path, *sys.path)]
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return cls(
@@ -72,6 +74,9 @@ class Template:
         self._owner = os.getpid()
         self._unpacker = Unpacker()
         self._preloaded: set[str] = set()
+        self._snapshots: dict[bytes, str] = {}  # Their files.
+        self._snapshot: str | None = None
+        self.holds_project_code = False  # Which may be edited before the next run.
         method = recipe.env.get("TRIALHEAD_START_METHOD", "fork" if sys.platform == "linux" else "spawn")
         if method not in ("fork", "spawn"):
             raise ValueError(f"TRIALHEAD_START_METHOD is {method!r}. Set it to fork or spawn.")
@@ -79,6 +84,7 @@ class Template:
         self._errors = anonymous_file()
         user_env = {name: recipe.env.get(name) for name in _SINGLE_THREADED}
         scratch = os.path.join(recipe.temp_dir or tempfile.gettempdir(), f"trialhead-{os.urandom(6).hex()}")
+        self._scratch = scratch
         self._send_raw(pack((list(recipe.path), list(recipe.argv) or [""], user_env, method == "fork")))
         with theirs:
             self._process = subprocess.Popen(
@@ -94,6 +100,26 @@ class Template:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def freeze(self, sources: bytes) -> None:
+        """What it imports and forks from here on takes the project's code from this snapshot."""
+        if sources and sources not in self._snapshots:
+            os.makedirs(self._scratch, 0o700, exist_ok=True)
+            path = os.path.join(self._scratch, f".snapshot-{len(self._snapshots)}")
+            with open(path, "wb") as file:
+                file.write(sources)
+            self._snapshots[sources] = path
+        if (wanted := self._snapshots.get(sources)) != self._snapshot:
+            self._snapshot = wanted
+            self._send_raw(pack(("freeze", wanted)))
+
+    def forget_snapshots(self) -> None:
+        self.freeze(b"")
+        while self._snapshots:
+            with contextlib.suppress(OSError):
+                os.remove(self._snapshots.popitem()[1])
+        with contextlib.suppress(OSError):
+            os.rmdir(self._scratch)
 
     def preload(self, modules: Sequence[str]) -> None:
         if new := [name for name in modules if name not in self._preloaded]:
@@ -130,6 +156,7 @@ class Template:
         """It kills its workers and ends. In the middle of an import it can't, and is killed."""
         if self._owner != os.getpid():
             return
+        self.forget_snapshots()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
             self._socket.settimeout(patience_s)
@@ -171,6 +198,7 @@ def take(recipe: Recipe) -> Template:
 
 def keep_warm(template: Template) -> None:
     close_warm()
+    template.forget_snapshots()
     _warm.append(template)
 
 

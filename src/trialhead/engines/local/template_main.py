@@ -3,8 +3,9 @@
 It is a subreaper, as is each worker. So a descendant of a trial can only become our child once its worker is
 dead, and any child that we did not fork is an orphan to be killed. When the driver goes, all of them go.
 
-Commands: ("preload", modules), ("fork", worker) with four descriptors, ("signal", worker, signum).
-Answers: ("phase", text), ("started", worker, pid), ("exited", worker, code, signalled by us).
+Commands: ("freeze", file), ("preload", modules), ("fork", worker) with four descriptors,
+("signal", worker, signum).
+Answers: ("phase", text), ("project",), ("started", worker, pid), ("exited", worker, code, signalled by us).
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trialhead.engines.local import kinship, procs
+from trialhead.worker import frozen
 from trialhead.worker import main as worker_main
 from trialhead.worker.frames import Unpacker, pack
 
@@ -43,6 +45,8 @@ class Template:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # A scheduler may signal every process at once, and the driver still needs us to stop cleanly.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, lambda *_: None)
 
     def serve(self) -> None:
         # The driver's own forks may hold its socket open after it has died, so watch the process too.
@@ -75,6 +79,9 @@ class Template:
                 with contextlib.suppress(OSError):
                     os.waitpid(pid, 0)  # Its own children are ours by the time that this returns.
 
+    def _freeze(self, file: str | None) -> None:
+        frozen.install(file)
+
     def _preload(self, modules: Sequence[str]) -> None:
         announced = set()
         with warnings.catch_warnings():
@@ -89,6 +96,8 @@ class Template:
                     importlib.import_module(name)
             filters = [entry for entry in warnings.filters if entry != ("ignore", None, Warning, None, 0)]
         warnings.filters = filters  # Keeps the ones that the libraries added.
+        if frozen.has_imported_project:  # Such as an editable install of Transformers.
+            self._tell("project")
         self._tell("phase", "")
 
     def _fork(self, worker: int) -> None:
@@ -178,6 +187,7 @@ def _serve(connection: int, payload: int) -> NoReturn:
 
 
 def spawned() -> NoReturn:
+    frozen.install(os.environ.get(frozen.VARIABLE))
     _line_buffer_output()
     _serve(*map(int, os.environ.pop("TRIALHEAD_FDS").split(",")))
 

@@ -24,7 +24,7 @@ from trialhead.engines.ray.link import PLAIN_ENVIRONMENT, NodeLink, Start
 from trialhead.engines.settings import EngineSettings
 from trialhead.model.errors import ClusterConnectionError
 from trialhead.model.resources import ACCELERATOR_LABEL, Node
-from trialhead.worker import ray_core
+from trialhead.worker import frozen, ray_core
 
 ACCELERATOR_RESOURCE = "accelerator_type:"
 _HEAD = "node:__internal_head__"
@@ -104,6 +104,7 @@ class Cluster:
         env["RAY_ADDRESS"], env[ray_core.NAMESPACE] = self.address, context.namespace
         env[ray_core.JOB_CONFIG] = json.dumps({"runtime_env": job, "metadata": {}})
         shipped = settings.runtime_env.get("working_dir", ".") if job.get("working_dir") else None
+        env[frozen.SHIPPED_VARIABLE] = os.path.realpath(shipped) if shipped else ""
         path = _import_path(None if shipped is None else os.path.realpath(shipped))
         return Start(job.get("py_executable", ""), env, path, "" if shipped else os.getcwd())
 

@@ -18,7 +18,7 @@ from trialhead.engines.local.template import Recipe
 from trialhead.engines.protocol import Exit, MemoryReading, Stream
 from trialhead.engines.reactor import Reactor
 from trialhead.model.version import VERSION
-from trialhead.worker import ray_core
+from trialhead.worker import frozen, ray_core
 from trialhead.worker.frames import Unpacker, pack
 from trialhead.worker.payload import Payload
 
@@ -72,8 +72,8 @@ class Host:
     def piece(self, data: bytes) -> None:
         self._pieces.append(data)
 
-    def payload(self, name: int, modules: Sequence[str]) -> None:
-        self._payloads[name], self._pieces = Payload(self._pieces, modules), []
+    def payload(self, name: int, modules: Sequence[str], sources: bytes) -> None:
+        self._payloads[name], self._pieces = Payload(self._pieces, modules, sources), []
 
     def forget(self, name: int) -> None:
         self._payloads.pop(name, None)
@@ -141,6 +141,8 @@ def main() -> None:
     if AS_RAY_VARIABLE in os.environ:  # As `trialhead run` does, but with this node's copy of the stand-in.
         sys.path.insert(0, SHIM_FOLDER)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (SHIM_FOLDER, os.environ.get("PYTHONPATH"))))
+    copied = os.environ.get(frozen.SHIPPED_VARIABLE, "")
+    os.environ[frozen.SHIPPED_VARIABLE] = os.getcwd() + os.pathsep + copied  # Ray starts us in the copy.
     # When a node is told to shut down, its workers' last checkpoints still pass through here.
     signal.signal(signal.SIGTERM, lambda *_: None)
     connection = socket.socket(fileno=os.dup(0))

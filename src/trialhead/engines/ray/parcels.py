@@ -19,7 +19,9 @@ _names = itertools.count()
 
 class Parcel:
     def __init__(self, payload: Payload) -> None:
-        self.name, self._modules = next(_names), payload.modules
+        self.name = next(_names)
+        self._last = ("payload", self.name, payload.modules, payload.sources)
+        self._last_stored = ray.put(pack(self._last)) if len(payload.sources) >= _STORED_FROM else None
         self._small: bytes | None = None
         self._stored: list[Any] = []
         if sum(memoryview(chunk).nbytes for chunk in payload.chunks) < _STORED_FROM:
@@ -32,7 +34,10 @@ class Parcel:
             link.tell("piece", self._small)
         for frame in self._stored:
             link.tell_stored(frame)
-        link.tell("payload", self.name, self._modules)
+        if self._last_stored is None:
+            link.tell(*self._last)
+        else:
+            link.tell_stored(self._last_stored)
 
 
 def _pieces(payload: Payload) -> Iterator[bytes]:
