@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trialhead.checkpoints import Checkpoint, checkpoint_at
 from trialhead.core.rows import FILLED_IN_KEYS, checkpoint_result, last_result_of
+from trialhead.core.score import NAN, rank_of
 from trialhead.core.state import Attempt, Job, StoredCheckpoint
 from trialhead.model.errors import NotARunError
 from trialhead.model.layout import sweep_address
 from trialhead.model.provenance import Provenance
 from trialhead.model.specs import Objective, Reason
-from trialhead.model.values import are_same, as_number, flatten, lookup
+from trialhead.model.values import are_same, flatten, lookup
 from trialhead.results import frames
 from trialhead.results.errors import error_of, final_failure
 from trialhead.results.ranking import check_mode, name_the_keys
@@ -180,10 +182,12 @@ class Result:
         if not self.best_checkpoints:
             raise RuntimeError(f"{self.path} has no checkpoint. Pass one to report(..., checkpoint=...).")
         checkpoint, metrics = max(self.best_checkpoints, key=lambda pair: self._rank(pair[1], objective))
-        if not self._rank(metrics, objective)[0]:
+        if (rank := self._rank(metrics, objective))[0] <= NAN:
             keys = {key for _, saved in self.best_checkpoints for key in flatten(saved, self._delimiter)}
             detail = "It is NaN, or not a number." if metric in keys else name_the_keys(metric, keys)
             raise RuntimeError(f"No checkpoint of {self.path} can be ranked by {metric!r}. {detail}")
+        if "_run" in vars(self):
+            self._warn_if_a_better_is_gone(rank, objective)
         return checkpoint
 
     def get_checkpoint_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -225,9 +229,20 @@ class Result:
     def _metrics_at(self, stored: StoredCheckpoint) -> dict[str, Any]:
         return dict(self._run.objects.revive(checkpoint_result(self._run.state, stored)))
 
-    def _rank(self, metrics: dict[str, Any], objective: Objective) -> tuple[bool, float]:
-        value = as_number(lookup(metrics, objective.metric, self._delimiter))
-        return (False, 0.0) if value is None else (True, objective.signed(value))
+    def _rank(self, metrics: dict[str, Any], objective: Objective) -> tuple[int, float]:
+        return rank_of(lookup(metrics, objective.metric, self._delimiter), objective)
+
+    def _warn_if_a_better_is_gone(self, best: tuple[int, float], objective: Objective) -> None:
+        """Retention may have gone by age, by another metric, or by the other mode."""
+        state = self._run.state
+        gone = (it for it in state.checkpoints.values() if it.job == self._job.id and it.reason and it.row)
+        ranks = ((self._rank(checkpoint_result(state, it), objective), it) for it in gone)
+        rank, better = max(ranks, key=lambda pair: pair[0], default=(best, None))
+        if better and rank > best:
+            logging.getLogger("trialhead.checkpoints").warning(
+                "%s had a better %s (%g) than any kept checkpoint, and is gone: %s.",
+                *(better.path, objective.metric, objective.signed(rank[1]), better.reason),
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result stands alone, without the rest of its run and without its secrets."""

@@ -10,7 +10,9 @@ from typing import Any, cast
 
 from trialhead.model.bundles import read_bundle
 from trialhead.model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
+from trialhead.model.metric_names import retention_of
 from trialhead.model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, total
+from trialhead.model.specs import Retention
 from trialhead.train._frameworks import Unsupported
 from trialhead.train.callback import UserCallback
 
@@ -142,11 +144,16 @@ class FailureConfig:
 
 @dataclass
 class CheckpointConfig:
-    """Keeps the best `num_to_keep` by score, or else the newest. The latest stays too."""
+    """Keeps the best `num_to_keep` by score, or else the newest. The latest stays too.
+
+    Args:
+        checkpoint_score_order: "min" or "max". Unless it is set, the attribute's name decides: "val_loss" is
+            minimised, and "accuracy" maximised. If the name doesn't say, the highest stay and the lowest too.
+    """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
-    checkpoint_score_order: str = "max"
+    checkpoint_score_order: str | None = None
     checkpoint_frequency: None = None
     checkpoint_at_end: None = None
 
@@ -156,7 +163,11 @@ class CheckpointConfig:
         if self.num_to_keep is not None:
             check_count("num_to_keep", self.num_to_keep)
         check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, str, "a metric's name")
-        check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
+        if self.checkpoint_score_order is not None:
+            check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
+
+    def _retention(self) -> Retention:
+        return retention_of(self.num_to_keep, self.checkpoint_score_attribute, self.checkpoint_score_order)
 
 
 @dataclass

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trialhead.diagnose.metric_names import usual_mode
 from trialhead.diagnose.stats import median
 from trialhead.diagnose.trials import is_number
+from trialhead.model.metric_names import usual_mode
 from trialhead.model.specs import Mode
 from trialhead.model.values import Values, lookup
 from trialhead.results.ray_folder.trials import RayTrial

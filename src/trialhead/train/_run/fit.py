@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any, cast
+from typing import Any
 
 from trialhead.core.state import Job
 from trialhead.journal.objects import Objects
 from trialhead.model.errors import WorkerStartError
 from trialhead.model.resources import Request
-from trialhead.model.specs import Mode, Objective, Retention, RetryLimits, RunSpec
+from trialhead.model.specs import RetryLimits, RunSpec
 from trialhead.model.values import Opaque, refuse_stand_ins
 from trialhead.results import Result, RunView
 from trialhead.runtime import code
@@ -83,14 +83,13 @@ def fit(
 
 def _charter(program: TrainProgram, config: RunConfig, storage_path: str) -> Charter:
     kept, failures = config.checkpoint_config or CheckpointConfig(), config.failure_config or FailureConfig()
-    attribute, order = kept.checkpoint_score_attribute, cast(Mode, kept.checkpoint_score_order)
-    score = Objective(attribute, order) if attribute else None
+    retention = kept._retention()
     limits = (failures.max_failures, failures.controller_failure_limit, failures.max_preemption_failures)
     quiet = program.log_level not in ("DEBUG", "INFO") or session.current() is not None
     return Charter(
         spec=RunSpec(
-            objective=score,
-            retention=Retention(kept.num_to_keep and int(kept.num_to_keep), score),
+            objective=retention.score,
+            retention=retention,
             retries=RetryLimits(*(None if limit < 0 else int(limit) for limit in limits)),
             planned_jobs=1,
         ),

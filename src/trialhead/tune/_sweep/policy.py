@@ -117,6 +117,10 @@ class TunePolicy:
             self._run.wake()
         elif isinstance(event, ev.AttemptStarted):
             self._idled = False
+        elif isinstance(event, ev.SearchEnded):  # Under Repeater, keep_best_trials waits for the means.
+            holders = (job for job in self._state.jobs.values() if job.ended and job.checkpoints)
+            if holder := next(holders, None):
+                self._jobs.prune(self._state.checkpoints[holder.checkpoints[-1]])
         elif (
             isinstance(event, ev.JobEnded) and event.outcome == "failed" and self._settings.failures.fail_fast
         ):
