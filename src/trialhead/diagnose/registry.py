@@ -46,6 +46,7 @@ RULES: tuple[Rule, ...] = (
     Rule("rl_waiting", signs.rewards, live=True, needs_journal=True),
     Rule("identical_configs", signs.trials(2), live=True),
     Rule("identical_results", signs.trials(4), live=True),
+    Rule("stop_rule", signs.stop_rules, live=True, needs_journal=True),
     Rule("early_stopping", signs.early_stops, live=True),
     Rule("blind_search", signs.guided_search, live=True, needs_journal=True),
     Rule("optimum_at_boundary", signs.trials(10), live=True),

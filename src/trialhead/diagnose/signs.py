@@ -41,6 +41,11 @@ def early_stops(state: RunState, facts: Facts, now: float) -> bool:
     return any(job.ended and job.reason and job.reason.kind != "finished" for job in state.jobs.values())
 
 
+def stop_rules(state: RunState, facts: Facts, now: float) -> bool:
+    stopped = (job.reason and job.reason.kind in ("stop", "stopper") for job in state.jobs.values())
+    return bool(state.notes) or any(stopped)
+
+
 def guided_search(state: RunState, facts: Facts, now: float) -> bool:
     return "warmup" in state.plugins
 

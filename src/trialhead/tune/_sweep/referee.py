@@ -224,12 +224,12 @@ class Referee:
             self._source.on_result(trial._job, flat)
 
     def _stop_reason(self, job: Job, result: dict[str, Any], flat: dict[str, Any]) -> Reason | None:
+        self._unseen_stop_keys.difference_update(flat if self._unseen_stop_keys else ())
         if self._stopper and self._stopper(job.id, result):
             name = self._stopper._describe()
             return Reason("stopper", f"{name} stopped it", {"stopper": name})
         for key, limit in self._settings.stop_at.items():
             if flat.get(key) is not None:
-                self._unseen_stop_keys.discard(key)
                 if not isinstance(flat[key], numbers.Real):
                     raise ValueError(
                         f"stop has {key}={limit:g}, but {job.name} reported {flat[key]!r:.80} for that key. "
@@ -277,9 +277,21 @@ class Referee:
             self._source.on_complete(job, None if failed else result, failed)
         if job.live is None:
             self._notify("on_trial_error" if failed else "on_trial_complete", job)
-        if job.rows and not failed and not controller.replaying:
-            for key in self._unseen_stop_keys:
-                message = f"stop has {key!r}, but no trial has reported that key. Check its spelling."
+        if self._unseen_stop_keys and job.rows and not controller.replaying:
+            self._name_unseen_stop_keys(job)
+
+    def _name_unseen_stop_keys(self, job: Job) -> None:
+        """A key may come late, or from other trials. So only a near miss is named before the sweep's end."""
+        is_last = not self._controller.live and not self._controller.more_trials_coming
+        flat = flatten(job.rows[-1].report.metrics, self._settings.delimiter)
+        others = {*map(str, flat), *FILLED_IN_KEYS} - self._settings.stop_at.keys()
+        ran_its_course = job.reason is not None and job.reason.kind in ("finished", "stop")
+        for key in sorted(self._unseen_stop_keys):
+            near = near_match(key, others, cutoff=0.85)
+            if is_last or (near and ran_its_course):
+                self._unseen_stop_keys.remove(key)
+                message = f"stop has {key!r}, but no trial has reported that key, so it has stopped none."
+                message += f" The nearest that was reported is {near!r}." * bool(near)
                 self._run.note("warning", "stop-key-missing", message, key=key)
 
     def _last_flat_result(self, trial: Trial) -> dict[str, Any] | None:
