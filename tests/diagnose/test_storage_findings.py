@@ -129,8 +129,11 @@ def test_storage_that_workers_cannot_see_is_explained(tmp_path):
     says(finding, "cannot see the driver's storage", "shared")
 
 
-@pytest.mark.parametrize(("signum", "clue"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGKILL, "was killed")])
-def test_an_interrupted_run_says_what_is_kept_and_how_to_go_on(tmp_path, capfd, signum, clue):
+@pytest.mark.parametrize(
+    ("signum", "clue"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGKILL, "without recording why")]
+)
+def test_an_interrupted_run_says_what_is_kept_and_how_to_go_on(tmp_path, capfd, monkeypatch, signum, clue):
+    monkeypatch.setenv("TRIALHEAD_PREEMPTION_GRACE_S", "0.1")
     source = """
         def trainable(config):
             report_saved({"step": 1})

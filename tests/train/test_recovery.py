@@ -254,7 +254,7 @@ def test_a_signalled_driver_leaves_no_rank_and_resumes_by_name(tmp_path, signum,
         trialhead.init(num_cpus=2)
         fit(".", lambda: loop())
     """
-    driver = start_script(tmp_path, source)
+    driver = start_script(tmp_path, source, env={"TRIALHEAD_PREEMPTION_GRACE_S": "0.1"})
     wait_until(lambda: len(noted(tmp_path / "pids")) == 2)
     driver.send_signal(signum)
 

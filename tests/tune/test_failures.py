@@ -47,7 +47,6 @@ def test_a_killed_trial_goes_on_from_its_last_checkpoint_and_redone_steps_replac
     [
         (lambda: os._exit(0), "status 0"),
         (lambda: sys.exit(3), "SystemExit: 3"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "SIGTERM"),
         (lambda: os.kill(os.getpid(), signal.SIGBUS), "SIGBUS"),
     ],
 )
@@ -170,7 +169,7 @@ WAITING_SWEEP = """
     ("signum", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
 def test_a_signalled_driver_leaves_no_process_and_its_run_goes_on(tmp_path, signum, status):
-    driver = start_script(tmp_path, WAITING_SWEEP, "wait")
+    driver = start_script(tmp_path, WAITING_SWEEP, "wait", env={"TRIALHEAD_PREEMPTION_GRACE_S": "0.1"})
     wait_until(lambda: len(noted(tmp_path / "log")) == 2)
     family = [process.pid for process in psutil.Process(driver.pid).children(recursive=True)]
     assert {pid for pids in noted(tmp_path / "log") for pid in pids} < set(family)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trialhead.core.pool import Pool
+from trialhead.core.retries import pause_left
 from trialhead.core.state import Job, RunState
 from trialhead.model.resources import Request, Wait, describe, total
 from trialhead.model.units import count_of, format_bytes
@@ -44,10 +45,14 @@ def wait_of(state: RunState, job: Job) -> Wait | None:
         return Wait("scheduler", f"the scheduler to resume it ({job.reason})")
     if job.status != "PENDING":
         return None
+    now = state.drivers[-1].last_event_at if state.drivers else 0.0
+    if job.reason and pause_left(job, now):
+        pause_s, in_a_row = job.reason.facts["pause_s"], job.reason.facts["in_a_row"]
+        return Wait("retry", f"a pause of {pause_s:g} s to end, after {in_a_row} failures with no progress")
     if limited := concurrency_wait(state):
         return limited
     # The journal holds the reason for the first in line only; those behind it share it.
-    recorded = job.wait or next(iter(state.pending.values())).wait
+    recorded = job.wait or next(it for it in state.pending.values() if not pause_left(it, now)).wait
     if recorded and recorded.kind not in ("resources", "concurrency"):
         return recorded
     pool = Pool(state.nodes, (slot for other in state.live.values() for slot in other.attempts[-1].slots))

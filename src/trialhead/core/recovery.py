@@ -1,4 +1,4 @@
-"""What a killed driver had no chance to write down."""
+"""What a driver that was cut off had no chance to write down."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from trialhead.core.state import RunState
 from trialhead.model import events as ev
 from trialhead.model.specs import Reason
 
-DRIVER_GONE = Reason("interrupted", "the driver was killed, or its machine went away")
+DRIVER_GONE = Reason("interrupted", "the driver ended without recording why")
 
 
 def events_after_a_kill(state: RunState) -> list[ev.Event]:
@@ -14,7 +14,8 @@ def events_after_a_kill(state: RunState) -> list[ev.Event]:
     if not state.drivers:
         return []
     t = state.drivers[-1].last_event_at
+    reason = Reason("interrupted", "the driver ended while it ran")
     ended: list[ev.Event] = [ev.AttemptEnded(t, job) for job in state.live]
     running = [job for job in state.jobs.values() if job.status == "RUNNING"]
     # Each goes to the front of the queue, so the oldest is requeued last.
-    return ended + [ev.JobRequeued(t, job.id, DRIVER_GONE) for job in reversed(running)]
+    return ended + [ev.JobRequeued(t, job.id, reason) for job in reversed(running)]

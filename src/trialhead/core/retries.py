@@ -12,6 +12,8 @@ from trialhead.model.units import format_bytes
 MEMORY_REQUEUES = 3
 MEMORY_MARGIN = 1.25  # It was killed on the way up, so its true peak is higher than the one seen.
 START_FAILURES = 3
+FIRST_PAUSE_S = 2.0
+LONGEST_PAUSE_S = 60.0
 
 _BUDGETS: dict[str, Budget] = {
     "worker": "worker",
@@ -39,8 +41,36 @@ def on_failure(job: Job, failure: Failure, limits: RetryLimits, t: float) -> ev.
         kind = "timeout" if failure.cause == "timeout" else "error"
         return ev.JobEnded(t, job.id, "failed", Reason(kind, failure.message, facts))
     allowance = "" if limit is None else f" of {limit} ({_SETTINGS[budget]})"
-    reason = Reason("retry", f"retry {failures}{allowance} after {failure.message}", facts)
-    return ev.JobRequeued(t, job.id, reason, charged=budget)
+    retry = f"retry {failures}{allowance}"
+    if (in_a_row := _failures_in_a_row(job)) > 1:
+        pause_s = min(FIRST_PAUSE_S * 2 ** min(in_a_row - 2, 16), LONGEST_PAUSE_S)
+        facts |= {"in_a_row": in_a_row, "pause_s": pause_s, "retry_at": t + pause_s}
+        retry += f", with a pause of {pause_s:g} s,"
+    return ev.JobRequeued(t, job.id, Reason("retry", f"{retry} after {failure.message}", facts), budget)
+
+
+def _failures_in_a_row(job: Job) -> int:
+    """Under this driver, since an attempt last got further than all before it. That one counts."""
+    in_a_row = furthest = 0
+    for attempt in job.attempts:
+        if attempt.driver == job.attempts[-1].driver:
+            reached = attempt.start_iteration + attempt.reports
+            progressed = reached > furthest or (attempt is job.attempts[-1] and _has_saved(job))
+            in_a_row = 0 if attempt.failure is None else 1 if progressed else in_a_row + 1
+            furthest = 0 if attempt.failure is None else max(furthest, reached)
+    return in_a_row
+
+
+def _has_saved(job: Job) -> bool:
+    return job.resume_from is not None and job.resume_from != job.attempts[-1].resume_from
+
+
+def pause_left(job: Job, now: float) -> float:
+    """How long the job must still wait before its retry. It holds nothing meanwhile."""
+    if job.status != "PENDING" or job.reason is None or "retry_at" not in job.reason.facts:
+        return 0.0
+    left, pause_s = job.reason.facts["retry_at"] - now, job.reason.facts["pause_s"]
+    return float(left) if 0 < left <= pause_s + 1 else 0.0  # More would mean that the clock was set back.
 
 
 def _on_memory_failure(job: Job, failure: Failure, t: float) -> ev.JobRequeued | ev.JobEnded:

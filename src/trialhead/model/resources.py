@@ -66,6 +66,8 @@ class Wait(Struct, frozen=True, omit_defaults=True):
         "autoscaler",
         "cluster",
         "start",
+        "retry",
+        "files",
     ]
     detail: str
 

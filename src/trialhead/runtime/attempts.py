@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -11,6 +14,7 @@ from trialhead.core import retries
 from trialhead.core.admission import concurrency_wait
 from trialhead.core.pool import in_rank_order
 from trialhead.core.state import Job
+from trialhead.engines.local import open_files
 from trialhead.model import events as ev
 from trialhead.model.errors import WorkerStartError
 from trialhead.model.resources import Request, Wait
@@ -18,18 +22,24 @@ from trialhead.model.specs import Failure, Reason
 from trialhead.runtime.barrier import name_ranks
 from trialhead.runtime.gang import Gang, Seat
 from trialhead.runtime.idle import IdleWorkers
+from trialhead.runtime.interrupts import Interrupts
 from trialhead.runtime.services import Services
+from trialhead.runtime.variables import check_variables
 from trialhead.storage import Storage, StorageError
+from trialhead.storage.errors import kind_of_os_error
 
 if TYPE_CHECKING:
     from trialhead.runtime.node_checks import NodeChecks
 
 MAX_OVERTAKING = 64  # Smaller jobs may pass one that doesn't fit, but not for ever.
 MAX_DEMAND = 16  # An autoscaler is shown so many of the waiting jobs.
+SIGNAL_LAG_S = 2.0  # Whoever signals every process may come to the driver last.
+_BREAKDOWNS = ("full", "denied", "unavailable", "credentials", "bucket")
 
 
 class Attempts:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, interrupts: Interrupts) -> None:
+        self._interrupts = interrupts
         self._services, self._run, self._state = services, services.run, services.run.state
         self._engine = services.workers.engine
         self._asked: dict[str, tuple[int, Request]] = {}  # Reservations of jobs that have not started.
@@ -49,10 +59,10 @@ class Attempts:
         considered: set[str] = set()
         first_wait: tuple[Job, Wait] | None = None
         for job in self._services.policy.candidates():
-            if job.live is not None or job.request in refused:
+            if job.live is not None or job.request in refused or retries.pause_left(job, time.time()):
                 continue
             wait = concurrency_wait(self._state, len(placing)) or self._services.nesting.wait()
-            if wait := wait or self._services.memory.wait_for(job):
+            if wait := wait or self._services.memory.wait_for(job) or self._wait_for_files(job):
                 first_wait = first_wait or (job, wait)
                 break
             seat = self._idle_seat(job) or self._reserve(job)
@@ -97,6 +107,16 @@ class Attempts:
         if self._checks:
             self._checks.withdraw()
 
+    def _wait_for_files(self, job: Job) -> Wait | None:
+        if self._engine.name != "local" or not self._state.live or self.idle.find(job.request):
+            return None
+        wait = open_files.wait_for(len(self._services.workers.owners), len(job.request.bundles))
+        if wait:
+            self._run.note(
+                "warning", "open-files", f"Fewer run at once than would fit. {open_files.advice()}"
+            )
+        return wait
+
     def _idle_seat(self, job: Job) -> Seat | None:
         seat = self.idle.find(job.request)
         if seat and self._checks and all(node.id != seat.slots[0].node for node in self._engine.nodes()):
@@ -111,7 +131,7 @@ class Attempts:
 
     def _is_news(self, job: Job, wait: Wait) -> bool:
         routine = wait.kind == "concurrency" or (wait.kind == "resources" and self._engine.name != "nested")
-        return not routine or job.wait is not None
+        return not routine or job.wait is not None or bool(job.reason and "pause_s" in job.reason.facts)
 
     def _reserve(self, job: Job) -> Seat | Wait:
         key, request = self._asked.get(job.id) or (self._services.workers.new_key(), job.request)
@@ -126,6 +146,8 @@ class Attempts:
 
     def _start(self, job: Job, seat: Seat) -> None:
         plan = self._services.policy.plan(job)
+        if plan.env:
+            check_variables(plan.env)
         if seat.idle_worker is None:
             del self._asked[job.id]
         else:
@@ -136,11 +158,18 @@ class Attempts:
             seat = replace(seat, slots=in_rank_order(job.request, seat.slots))
         if (nodes := self._engine.nodes()) != self._state.nodes:
             self._run.record(ev.NodesChanged(time.time(), nodes))
-        self._run.record(
-            ev.AttemptStarted(time.time(), job.id, len(job.attempts) + 1, seat.slots, job.resume_from)
-        )
-        gang = self._services.gangs[job.id] = Gang(self._services, job, plan, seat, self._settle)
+        # Drawn for each attempt, so that one which goes on from a checkpoint doesn't repeat its numbers.
+        seed = int.from_bytes(os.urandom(4), "little") >> 1 if plan.seed is None else plan.seed
+        number = len(job.attempts) + 1
+        self._run.record(ev.AttemptStarted(time.time(), job.id, number, seat.slots, job.resume_from, seed))
+        gang = self._services.gangs[job.id] = Gang(self._services, job, plan, seat, self._on_end)
         gang.start()
+
+    def _on_end(self, gang: Gang) -> None:
+        if gang.failures and not self._interrupts.shutting_down and _may_be_a_shutdown(gang):
+            self._run.reactor.call_later(SIGNAL_LAG_S, partial(self._settle, gang))
+        else:
+            self._settle(gang)
 
     def _settle(self, gang: Gang) -> None:
         job, now = gang.job, time.time()
@@ -150,21 +179,24 @@ class Attempts:
         else:
             self.idle.add(gang.reusable_worker, gang)
         self._services.memory.on_attempt_ended(gang)
-        failure, later = _blame(gang) if gang.failures else (None, ())
+        shutdown = self._interrupts.shutting_down
+        failure, later = _blame(gang, shutdown) if gang.failures else (None, ())
         self._services.ledger.discard_uploads_of(job)
         self._run.record(ev.AttemptEnded(now, job.id, failure, later, gang.peak_memory, gang.returned))
-        if failure and (error := _storage_breakdown(failure, self._run.storage)):
+        if failure and (error := _storage_breakdown(failure, self._run.storage, job)):
             # Every other job would fail in turn. Ending the run leaves them all for a restore, at no charge.
             if job.status == "RUNNING":
                 self._run.record(
                     ev.JobRequeued(now, job.id, Reason("interrupted", f"storage failed: {error.cause}"))
                 )
             raise error
-        if failure and (not job.ended or job.awaits_save):
+        if failure and not shutdown and (not job.ended or job.awaits_save):
             if times := retries.cannot_start(job):
                 self._run.record(ev.JobEnded(now, job.id, "failed", Reason("error", failure.message)))
                 raise WorkerStartError(times, failure.full_text())
             self._run.record(retries.on_failure(job, failure, gang.plan.retries, now))
+            if pause_s := retries.pause_left(job, now):
+                self._run.reactor.call_later(pause_s, self._run.wake)
         elif gang.ran_to_its_end and not job.ended:
             self._run.record(
                 ev.JobEnded(now, job.id, "finished", Reason("finished", "its function returned"))
@@ -178,18 +210,46 @@ class Attempts:
             self._services.ledger.prune(self._state.jobs[source.job])
 
 
-def _storage_breakdown(failure: Failure, storage: Storage) -> StorageError | None:
-    if "storage" not in failure.facts:
+def _storage_breakdown(failure: Failure, storage: Storage, job: Job) -> StorageError | None:
+    if "storage" in failure.facts:
+        error = StorageError(*failure.facts["storage"])
+        if error.uri.startswith(storage.uri.partition("?")[0] + "/") and error.kind in _BREAKDOWNS:
+            return error
+    if storage.local_root is None:
         return None
-    error = StorageError(*failure.facts["storage"])
-    is_the_runs = error.uri.startswith(storage.uri.partition("?")[0] + "/")
-    return error if is_the_runs and error.kind in ("full", "unavailable", "credentials", "bucket") else None
+    # A job works inside the run's folder, and its own writes can fail with any error. So we try one.
+    import tempfile
+
+    folder = os.path.join(storage.local_root, job.folder or "work")
+    folder = folder if os.path.isdir(folder) else storage.local_root
+    try:
+        with tempfile.TemporaryFile(buffering=0, dir=folder) as file:
+            file.write(b"\0" * 8192)
+    except OSError as refusal:
+        if (kind := kind_of_os_error(refusal)) in _BREAKDOWNS:
+            return StorageError("write", folder, kind, refusal.strerror or "")
+    return None
 
 
-def _blame(gang: Gang) -> tuple[Failure, tuple[Failure, ...]]:
+def _may_be_a_shutdown(gang: Gang) -> bool:
+    """Whether SIGTERM had a part in a failure that would cost its job something."""
+    failure, later = _blame(gang, shutdown=False)
+    if failure.cause == "preemption" and gang.plan.retries.preemption is None:
+        return False
+    texts = (each.message for each in (failure, *later))
+    return bool(gang.watchdog.sent_sigterm) or any(re.search("SIGTERM|SIGHUP|Terminated", t) for t in texts)
+
+
+def _blame(gang: Gang, shutdown: bool) -> tuple[Failure, tuple[Failure, ...]]:
     failure, later = retries.root_cause(gang.failures)
-    if gang.watchdog.preemption is not None:
-        return replace(failure, cause="preemption", facts=failure.facts | gang.watchdog.preemption), later
+    notice = gang.watchdog.preemption
+    saved = failure.facts.get("timed_out") is False
+    if gang.watchdog.sent_sigterm and not (gang.plan.gang or shutdown or saved):
+        # Free retries would start a trial again for ever, when someone means to be rid of it.
+        timed_out = "timed_out" in failure.facts
+        return replace(failure, cause="worker") if timed_out else failure, later
+    if notice is not None or shutdown:
+        return replace(failure, cause="preemption", facts=failure.facts | (notice or {})), later
     if gang.finished and "distributed" in failure.traceback:
         hint = (
             f"By then {name_ranks(gang.finished)} had returned. Every rank must take the same number of "

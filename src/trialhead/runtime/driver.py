@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import sys
@@ -13,26 +14,28 @@ from typing import Any
 from msgspec import Struct
 
 from trialhead.core import fold
-from trialhead.core.recovery import events_after_a_kill
+from trialhead.engines.local import open_files
 from trialhead.engines.reactor import Reactor
 from trialhead.journal import JournalWriter
 from trialhead.journal.objects import Objects
 from trialhead.model import events as ev
 from trialhead.model import layout
 from trialhead.model.errors import TrialheadError
+from trialhead.model.provenance import Provenance
 from trialhead.model.specs import Reason, RunSpec
 from trialhead.model.values import Values
 from trialhead.model.version import VERSION
+from trialhead.results.cut_off import unwritten_events
 from trialhead.runtime import init
 from trialhead.runtime.attempts import Attempts
 from trialhead.runtime.console import Console
-from trialhead.runtime.interrupts import Interrupts
+from trialhead.runtime.interrupts import Interrupts, discard_unread_output
 from trialhead.runtime.jobs import Jobs
 from trialhead.runtime.policy import Policy
 from trialhead.runtime.progress import make_progress
 from trialhead.runtime.run import Run
 from trialhead.runtime.services import Services
-from trialhead.runtime.variables import warn_of_variables_without_effect
+from trialhead.runtime.variables import check_variables, preemption_grace_s, warn_of_variables_without_effect
 from trialhead.runtime.views import FileViews
 from trialhead.runtime.workers import Workers
 from trialhead.storage import Storage
@@ -49,6 +52,8 @@ class Charter(Struct, frozen=True, kw_only=True):
     spec: RunSpec
     code_name: str
     code_version: str
+    provenance: Provenance | None = None
+    code_warning: str | None = None
     resume_call: str
     settings: Values = {}
     search: Values = {}
@@ -63,8 +68,10 @@ class Driver:
 
     def __init__(self) -> None:
         self._cleanup = contextlib.ExitStack()
-        self._reactor = Reactor()
         self._settings = init.current_settings()
+        check_variables(os.environ)
+        check_variables(self._settings.env)
+        self._reactor = Reactor()
         self._parent = session.current()
         if self._parent is None:
             warn_of_variables_without_effect()
@@ -117,7 +124,8 @@ class Driver:
         progress = make_progress(run.view, charter.verbose, charter.table)
         console = Console(run, views, progress, self._settings.log_to_driver)
         self._services = services = Services(run, self._workers, policy, console, self._settings)
-        self._attempts = Attempts(services)
+        interrupts = Interrupts(self._reactor, enabled=self._parent is None)
+        self._attempts = Attempts(services, interrupts)
         self._workers.memory_listener, self._workers.change_listener = services.memory.on_reading, run.wake
         run.write_files = views.flush
         run.observers += [views.observe, progress.observe, policy.observe]
@@ -131,10 +139,7 @@ class Driver:
             progress.tick()
             run.wake()
 
-        with (
-            Interrupts(self._reactor, enabled=self._parent is None) as interrupts,
-            contextlib.ExitStack() as ending,
-        ):
+        with interrupts, contextlib.ExitStack() as ending:
             progress.start()
             ending.callback(progress.close)
             ending.callback(console.release)
@@ -142,10 +147,16 @@ class Driver:
             self._reactor.call_later(TICK_S, tick)
             try:
                 self._recover()
+                if charter.code_warning:
+                    run.note("warning", "code-not-frozen", charter.code_warning)
                 policy.begin()
                 while interrupts.received is None and self._turn():
                     self._reactor.run_once()
+                if interrupts.shutting_down and interrupts.received:
+                    self._let_jobs_save(interrupts.received.name)
             except BaseException as error:
+                if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                    error.strerror = f"Too many open files. {open_files.advice()}"
                 with contextlib.suppress(Exception):  # A second error must not hide the first.
                     self._stop(*_outcome_of(error))
                 raise
@@ -156,12 +167,12 @@ class Driver:
                 )
             else:
                 self._stop("finished", Reason("finished", "nothing was left to do"))
-        interrupts.pass_on_sigterm()
+        interrupts.exit_if_shutting_down()
 
     def _start(self, charter: Charter) -> None:
         run = self.run
         run.storage.write(layout.MARKER, b"")
-        for event in events_after_a_kill(run.state):
+        for event in unwritten_events(run.state, run.storage):
             run.record(event)
         run.record(
             ev.DriverStarted(
@@ -179,6 +190,7 @@ class Driver:
                 charter.resume_call,
                 charter.settings,
                 charter.search,
+                provenance=charter.provenance,
             )
         )
         if self._parent:
@@ -190,16 +202,11 @@ class Driver:
             run.note("warning", "storage-warning", warning)
         for notice in self._journal_notices:
             run.note("info", "journal", notice)
-        *earlier, current = (driver.started for driver in run.state.drivers)
-        if earlier and (earlier[-1].code_name, earlier[-1].code_version) != (
-            current.code_name,
-            current.code_version,
-        ):
-            before, after = (f"{d.code_name} (version {d.code_version})" for d in (earlier[-1], current))
-            message = (
-                f"The code has changed from {before} to {after}. Each result says which version made it."
-            )
-            run.note("warning", "trainable-changed", message, before=before, after=after)
+        if len(run.state.drivers) > 1:
+            from trialhead.diagnose.rules.trainable_changed import latest_change
+
+            if change := latest_change(run.state):
+                run.note("warning", change.kind, change.message, **change.facts)
         for job in run.state.jobs.values():
             if job.awaits_save and job.status == "TERMINATED":
                 reason = Reason("interrupted", "it was cut off before its last checkpoint was saved")
@@ -223,6 +230,28 @@ class Driver:
             self._attempts.admit()
         run.flush()
         return going or bool(services.gangs)
+
+    def _let_jobs_save(self, signal_name: str) -> None:
+        """Starts nothing more, and gives each running job the grace to store a checkpoint."""
+        run, services, grace_s = self.run, self._services, preemption_grace_s()
+        reason = Reason("interrupted", f"the driver got {signal_name}")
+        message = f"The driver got {signal_name}."
+        if services.gangs:
+            message += f" What runs stops at its next checkpoint, or in {grace_s:g} s. Ctrl-C stops it now."
+        # On record at once, since whoever sent it may not wait for the grace to end.
+        facts: Values = {"signal": signal_name, "grace_s": grace_s}
+        run.record(ev.Noted(time.time(), "info", Reason("shutdown", message, facts)))
+        for gang in list(services.gangs.values()):
+            gang.watchdog.on_shutdown(reason)
+        give_up_at = self._reactor.now() + grace_s
+        while True:
+            discard_unread_output()
+            services.nesting.advance()
+            self._attempts.withdraw()
+            run.flush()
+            if not services.gangs or self._reactor.now() > give_up_at:
+                return
+            self._reactor.run_once()
 
     def _stop(self, outcome: ev.RunOutcome, reason: Reason) -> None:
         run, services = self.run, self._services

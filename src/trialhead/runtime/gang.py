@@ -23,6 +23,7 @@ from trialhead.runtime.policy import Plan
 from trialhead.runtime.reports import Reports, refusal_of
 from trialhead.runtime.watchdog import Watchdog
 from trialhead.worker import messages as m
+from trialhead.worker import sigterm
 
 if TYPE_CHECKING:
     from trialhead.runtime.services import Services
@@ -92,6 +93,7 @@ class Gang:
         else:
             if not self.finished and not self.reports.told_to_end:
                 self.signal(signal.SIGTERM)
+                self.signal(sigterm.UNWIND)
             self.watchdog.kill_after(STOP_GRACE_S)
 
     def fail(self, failure: Failure) -> None:
@@ -139,8 +141,8 @@ class Gang:
                 line = self._services.console.converse(self.job, message)
                 if call_id:
                     self.reply(rank, call_id, line)
-            case m.Preempted(deadline_ms):
-                self.watchdog.on_preemption_notice(rank, deadline_ms)
+            case m.Preempted(deadline_ms, by_sigterm) if not self.stopped:
+                self.watchdog.on_preemption_notice(rank, deadline_ms, by_sigterm)
             case m.Stack(text):
                 self.watchdog.on_stack(rank, text)
 

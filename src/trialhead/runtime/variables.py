@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 _WATCHED = "A worker's end is noticed at once."
 # Ray's variables that have nothing to act on here: the value that asks for nothing, and why.
@@ -30,25 +31,80 @@ def warn_of_variables_without_effect() -> None:
             warnings.warn(f"{name}={text} has no effect in trialhead. {why}", stacklevel=1)
 
 
-def seconds_from_env(name: str, default: float, env: Mapping[str, str] = os.environ) -> float:
+def check_variables(env: Mapping[str, str]) -> None:
+    """Many are read only when something goes wrong, which is no time to find a mistake in one."""
+    for name, check in _CHECKS.items():
+        if name in env:
+            check(name, env=env)
+
+
+def preemption_grace_s() -> float:
+    return seconds_from_env("TRIALHEAD_PREEMPTION_GRACE_S", 30)
+
+
+def seconds_from_env(name: str, default: float = 0, env: Mapping[str, str] = os.environ) -> float:
     """A negative value means no limit, as in Ray."""
     text = env.get(name, "").strip()
-    try:
-        seconds = float(text) if text else default
-    except ValueError:
-        raise ValueError(f"{name} is {text!r}. Set it to a number of seconds.") from None
+    if math.isnan(seconds := _number(text) if text else default):
+        raise ValueError(f"{name} is {text!r}. Set it to a number of seconds.")
     return math.inf if seconds < 0 else seconds
 
 
-def flag_from_env(name: str, default: bool = False) -> bool:
-    text = os.environ.get(name, "").strip().lower()
+def flag_from_env(name: str, default: bool = False, env: Mapping[str, str] = os.environ) -> bool:
+    text = env.get(name, "").strip().lower()
     if text not in ("", "0", "1", "true", "false"):
         raise ValueError(f"{name} is {text!r}. Set it to 0 or 1.")
     return text in ("1", "true") if text else default
 
 
-def count_from_env(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    if text not in ("", "auto") and not (text.isdigit() and int(text) > 0):
+def count_from_env(name: str, default: int = 1, env: Mapping[str, str] = os.environ) -> int:
+    text = env.get(name, "").strip()
+    if text not in ("", "auto") and not (text.isdecimal() and int(text) > 0):
         raise ValueError(f"{name} is {text!r}. Set it to a whole number above 0.")
-    return int(text) if text.isdigit() else default
+    return int(text) if text.isdecimal() else default
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _check_at_least(least: float, name: str, env: Mapping[str, str]) -> None:
+    if env[name] and not least <= _number(env[name]) < math.inf:
+        raise ValueError(f"{name} is {env[name]!r}. Set it to a number of seconds, {least:g} or more.")
+
+
+def _check_one_of(choices: tuple[str, ...], name: str, env: Mapping[str, str]) -> None:
+    if env[name] and env[name] not in choices:
+        raise ValueError(f"{name} is {env[name]!r}. Set it to {' or '.join(choices)}.")
+
+
+def _check_yes_or_no(name: str, env: Mapping[str, str]) -> None:
+    if env[name].strip().lower() not in ("yes", "no"):
+        flag_from_env(name, env=env)
+
+
+_CHECKS: dict[str, Callable[..., object]] = {
+    "RAY_AIR_FULL_TRACEBACKS": partial(_check_one_of, ("0", "1")),
+    "RAY_CHDIR_TO_TRIAL_DIR": flag_from_env,
+    "RAY_TRAIN_COLLECTIVE_TIMEOUT_S": seconds_from_env,
+    "RAY_TRAIN_COLLECTIVE_WARN_INTERVAL_S": seconds_from_env,
+    "RAY_worker_register_timeout_seconds": seconds_from_env,
+    "SKYRL_LD_LIBRARY_PATH_EXPORT": _check_yes_or_no,
+    "SKYRL_RAY_PG_TIMEOUT_IN_S": seconds_from_env,
+    "TRIALHEAD_ACCEPT_JOURNAL_DAMAGE": partial(_check_one_of, ("0", "1")),
+    "TRIALHEAD_LEASE_TIMEOUT_S": partial(_check_at_least, 0.1),
+    "TRIALHEAD_PREEMPTION_GRACE_S": seconds_from_env,
+    "TRIALHEAD_START_METHOD": partial(_check_one_of, ("fork", "spawn")),
+    "TRIALHEAD_STORAGE_RETRY_S": partial(_check_at_least, 0),
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": flag_from_env,
+    "TUNE_DISABLE_DATED_SUBDIR": flag_from_env,
+    "TUNE_DISABLE_SIGINT_HANDLER": flag_from_env,
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": flag_from_env,
+    "TUNE_FORCE_TRIAL_CLEANUP_S": seconds_from_env,
+    "TUNE_FUNCTION_THREAD_TIMEOUT_S": seconds_from_env,
+    "TUNE_MAX_LEN_IDENTIFIER": count_from_env,
+    "TUNE_MAX_PENDING_TRIALS_PG": count_from_env,
+}

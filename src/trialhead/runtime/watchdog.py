@@ -7,11 +7,12 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from trialhead.model.specs import Failure
+from trialhead.model.specs import Failure, Reason
 from trialhead.model.units import format_duration
 from trialhead.model.values import Values
 from trialhead.runtime.barrier import name_ranks
-from trialhead.runtime.variables import seconds_from_env
+from trialhead.runtime.variables import preemption_grace_s, seconds_from_env
+from trialhead.worker import sigterm
 
 if TYPE_CHECKING:
     from trialhead.runtime.gang import Gang
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 SLOW_START_S = 30.0
 STACK_WAIT_S = 2.0
+PASS_ON_AFTER_S = 0.5  # Workers that were sent the signal themselves must not get it twice.
 _NO_STACK = "  (no answer: it is stopped, or in native code)"
 
 
@@ -36,6 +38,8 @@ class Watchdog:
         self._stacks: dict[int, str] = {}
         self._stacks_due = math.inf
         self.preemption: Values | None = None
+        self.sent_sigterm: set[int] = set()  # The ranks that have said so.
+        self._shutdown: Reason | None = None
         self._preempt_at = math.inf
         self._queries: dict[int, int] = {}
         self._first_informed_query = math.inf
@@ -124,10 +128,31 @@ class Watchdog:
     def on_stack(self, rank: int, text: str) -> None:
         self._stacks[rank] = text.rstrip()
 
-    def on_preemption_notice(self, rank: int, deadline_ms: int | None = None) -> None:
+    def on_shutdown(self, reason: Reason) -> None:
+        """The driver must end. The gang gets the notice, and stops at its next checkpoint."""
+        gang, self._shutdown = self._gang, reason
+        if self._ready_at is None:
+            gang.stop(reason)
+        elif not gang.stopped:
+            for rank in range(len(gang.slots)):
+                self.on_preemption_notice(rank)
+            self._run.reactor.call_later(PASS_ON_AFTER_S, self._pass_on_sigterm)
+
+    def _pass_on_sigterm(self) -> None:
+        """For the user's own handlers."""
         gang = self._gang
+        if not gang.stopped and not gang.reports.told_to_end:
+            unaware = [rank for rank in range(len(gang.slots)) if rank not in self.sent_sigterm]
+            gang.signal(signal.SIGTERM if gang.plan.gang else sigterm.PASS_ON, unaware)
+
+    def on_preemption_notice(
+        self, rank: int, deadline_ms: int | None = None, by_sigterm: bool = False
+    ) -> None:
+        gang = self._gang
+        if by_sigterm:
+            self.sent_sigterm.add(rank)
         if self.preemption is None:
-            grace_s = seconds_from_env("TRIALHEAD_PREEMPTION_GRACE_S", 30)
+            grace_s = preemption_grace_s()
             if deadline_ms is not None:
                 grace_s = deadline_ms / 1000 - time.time()
             elif grace_s < math.inf:
@@ -151,6 +176,11 @@ class Watchdog:
     def _preempt(self, outcome: str, timed_out: bool) -> None:
         assert self.preemption is not None
         self._preempt_at = math.inf
+        if self._shutdown:
+            self._gang.stop(Reason("interrupted", f"{self._shutdown}, {outcome}"))
+            return
         ranks = [rank for on_node in self.preemption["nodes"].values() for rank in on_node]
         message = f"A preemption notice came for {name_ranks(ranks)}, {outcome}."
+        if self.sent_sigterm and not self._gang.plan.gang:
+            message = f"The trial was sent SIGTERM, {outcome}."
         self._gang.fail(Failure("preemption", message, ranks[0], facts={"timed_out": timed_out}))

@@ -8,6 +8,7 @@ from trialhead.core.state import RunState
 from trialhead.diagnose import wording as w
 from trialhead.diagnose.facts import Facts
 from trialhead.diagnose.finding import Finding
+from trialhead.diagnose.trials import notes
 from trialhead.model.units import count_of, format_duration, format_moment
 
 CODE = "interrupted"
@@ -26,18 +27,28 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         f"The driver{process} was last heard from at {format_moment(driver.last_event_at)}, "
         f"{format_duration(driver.last_event_at - driver.started.t)} after it started."
     ]
-    if driver.stopped is None:
+    summary, signal = str(reason), reason and reason.facts.get("signal")
+    notice = next((it for it in notes(state, "shutdown") if it.t >= driver.started.t), None)
+    if driver.stopped is None and notice:
+        signal, grace_s = notice.reason.facts["signal"], notice.reason.facts["grace_s"]
+        summary = f"the driver got {signal}, and was gone before it had stopped in order"
         evidence.append(
-            "It left no last word, as after SIGKILL, the kernel's out-of-memory killer or a power cut."
+            f"The signal came at {format_moment(notice.t)}. What ran had up to {grace_s:g} s to store a "
+            "checkpoint. Keep TRIALHEAD_PREEMPTION_GRACE_S below the time that the sender allows."
+        )
+    elif driver.stopped is None:
+        evidence.append(
+            "The run holds nothing that shows the cause. The script's own output, or the log of the "
+            "machine or the batch queue, may."
         )
     by_its_trial = reason is not None and reason.kind == "trial-ended"
     yield Finding(
         CODE,
         "info" if by_its_trial else "warning",
-        w.sentence(f"the run was interrupted: {reason}"),
+        w.sentence(f"the run was interrupted: {summary}"),
         (*evidence, *_kept(state, facts)),
         "" if by_its_trial else f"Go on from there:\n{driver.started.resume_call}",
-        facts={"signal": reason and reason.facts.get("signal"), "resume_call": driver.started.resume_call},
+        facts={"signal": signal, "resume_call": driver.started.resume_call},
         announced=True,
     )
 

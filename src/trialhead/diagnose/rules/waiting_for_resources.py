@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from trialhead.core.admission import wait_of
+from trialhead.core.retries import pause_left
 from trialhead.core.state import Job, RunState
 from trialhead.diagnose import wording as w
 from trialhead.diagnose.capacity import room_for
@@ -21,6 +22,8 @@ MAX_NODES = 5
 _FIXES = {
     "resources": "To run more at once, ask for less in {setting}.",
     "memory": "Memory ran out before, so fewer now run at once.",
+    "retry": "The pause doubles with each such failure, up to a minute. Ctrl-C ends it.",
+    "files": "Raise the hard limit on open files (`ulimit -Hn`).",
     "gang": "A running trial's workers go first, so that trials can't block each other.",
     "placement": "Free some of the cluster, or ask for less in {setting}. `ray status` shows who holds it.",
     "cluster": "Free some of the cluster, or add nodes. `ray status` shows who holds it.",
@@ -44,13 +47,14 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         )
     if facts.outcome != "running" or not waiting:
         return
-    job = waiting[0]
+    job = next((it for it in waiting if not pause_left(it, now)), waiting[0])
     wait = wait_of(state, job)
     if wait is None or wait.kind == "scheduler":
         return
     waited = now - job.queued_at
     last_busy = (attempt.ended_at or now for other in state.jobs.values() for attempt in other.attempts[-1:])
     stalled = not state.live and now - max(job.queued_at, max(last_busy, default=0.0)) >= STALLED_S
+    stalled = stalled and wait.kind != "retry"
     subject = w.name(state, job) + " waits" if len(waiting) == 1 else f"{len(waiting):,} trials wait"
     what = describe(total(job.request.bundles)) if wait.kind == "resources" and state.live else wait.detail
     yield Finding(

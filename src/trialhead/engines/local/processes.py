@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trialhead.engines.local import cgroups, procs, template
+from trialhead.engines.local import cgroups, open_files, procs, template
 from trialhead.engines.local.connection import Connection
 from trialhead.engines.local.memory import SPARE_SHARE, MemoryMonitor
 from trialhead.engines.local.template import Recipe, Template
@@ -35,6 +35,7 @@ class Processes:
         self._exits: dict[int, Exit] = {}  # That the listener has yet to hear of.
         self._payload_fds: weakref.WeakKeyDictionary[Payload, _PayloadFile] = weakref.WeakKeyDictionary()
         self._oom_kills = cgroups.oom_kills()
+        open_files.raise_limit()
         self._ensure_template()
         self._memory = MemoryMonitor(node, memory_limit, self._pids, self._on_memory, spare_share)
 
@@ -43,6 +44,7 @@ class Processes:
         file = self._payload_fds.get(payload)
         if file is None:
             file = self._payload_fds[payload] = _PayloadFile(payload)
+        source.freeze(payload.sources)
         if file.preloaded_in is not source:
             file.preloaded_in = source
             source.preload(payload.modules)
@@ -74,7 +76,7 @@ class Processes:
         self._memory.stop()
         if self._template:
             self._reactor.unwatch(self._template.fileno())
-            if self._connections:
+            if self._connections or self._template.holds_project_code:
                 self._template.close()
             else:
                 template.keep_warm(self._template)
@@ -101,6 +103,8 @@ class Processes:
         for kind, *facts in answers:
             if kind == "phase":
                 self._template.phase = facts[0]
+            elif kind == "project":
+                self._template.holds_project_code = True
             elif kind == "started":
                 self._template.phase = ""
                 self._pids[facts[0]] = facts[1]

@@ -16,7 +16,7 @@ from typing import Any
 from trialhead.engines.local import kinship, procs
 from trialhead.rl._envs.host import Host
 from trialhead.rl._envs.task import Task
-from trialhead.worker import process_setup, session
+from trialhead.worker import process_setup, session, sigterm
 
 
 class Nursery:
@@ -76,7 +76,9 @@ class Nursery:
 def _host(task: Task, fd: int) -> None:
     os.setsid()  # So that code which signals its own process group hits nobody else.
     os.set_inheritable(fd, False)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The step under way must outlast a notice. Unlike SIG_IGN, a handler is not passed on to programs.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    sigterm.keep_from_forks({signal.SIGTERM}, lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     kinship.adopt_orphans()
     process_setup.seed_generators(None)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -14,6 +14,7 @@ import traceback
 from trialhead.worker.failures import PACKAGE_DIR
 from trialhead.worker.link import Link
 from trialhead.worker.messages import Preempted, Stack
+from trialhead.worker.sigterm import keep_from_forks
 
 _WATCHED = {signal.SIGTERM, signal.SIGURG}
 
@@ -28,7 +29,7 @@ def watch_signals(link: Link) -> threading.Event:
         while True:
             signums = os.read(readable, 64)
             if signal.SIGTERM in signums:
-                link.tell(Preempted())
+                link.tell(Preempted(by_sigterm=True))
                 told.set()
             if signal.SIGURG in signums:
                 link.tell(Stack(_main_stack()))
@@ -37,22 +38,12 @@ def watch_signals(link: Link) -> threading.Event:
         os.write(writable, bytes([signum]))  # In case a library has taken the wake-up descriptor.
         told.wait(1)  # The process may be killed at any moment, and the driver must know why.
 
-    def forget() -> None:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _WATCHED)
-
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     signal.signal(signal.SIGTERM, on_sigterm)
     signal.signal(signal.SIGURG, lambda signum, frame: None)
     for signum in _WATCHED:
         signal.siginterrupt(signum, False)
-    # A data loader that terminates its own child is not a preemption.
-    os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, _WATCHED),
-        after_in_child=forget,
-    )
+    keep_from_forks(_WATCHED, lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=answer, name="trialhead-signals", daemon=True).start()
     return told
 

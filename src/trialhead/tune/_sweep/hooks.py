@@ -29,6 +29,10 @@ class Hooks:
     def begin(self, planned: int | None) -> None:
         settings = self._settings
         for index, callback in enumerate(self._callbacks):
+            if getattr(
+                type(callback), "_takes_note", False
+            ):  # A tracker's, whose errors are warnings of the run.
+                vars(callback)["_note"] = self._run.note
             callback.setup(
                 stop=settings.run.stop, num_samples=settings.tune.num_samples, total_num_samples=planned
             )

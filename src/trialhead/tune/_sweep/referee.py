@@ -236,7 +236,7 @@ class Referee:
                         "Report a number, or give stop a function of (trial_id, result)."
                     )
                 if flat[key] >= limit:
-                    facts = self._run.objects.capture({"key": key, "value": flat[key], "limit": limit})
+                    facts = self._run.objects.capture_facts({"key": key, "value": flat[key], "limit": limit})
                     return Reason("stop", f"{key} reached {flat[key]:g}, and stop has {key}={limit:g}", facts)
         return Reason("finished", "it reported done=True") if result["done"] else None
 

@@ -12,6 +12,7 @@ from trialhead.checkpoints import Checkpoint
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.trainable.totals import Totals
 from trialhead.tune.trainable.trainable import Trainable, TrainingResult
+from trialhead.worker import sigterm
 from trialhead.worker.metrics import plain_number
 from trialhead.worker.session import Dismissed, Session
 
@@ -25,9 +26,14 @@ class _TrialProgram:
         self._trainable, self._first_checkpoint = trainable, first_checkpoint
         self._sync_period_s = sync_period_s
 
-    def _begin(self, session: Session) -> None:
+    def run(self, session: Session, config: dict[str, Any]) -> None:
         self._synced_at = time.monotonic()
-        session.ready()
+        with sigterm.as_notice(session):
+            session.ready()
+            self._run(session, config)
+
+    def _run(self, session: Session, config: dict[str, Any]) -> None:
+        raise NotImplementedError
 
     def _sync_if_due(self, session: Session) -> None:
         if session.sync_artifacts and time.monotonic() - self._synced_at >= self._sync_period_s:
@@ -39,9 +45,8 @@ class _TrialProgram:
 
 
 class FunctionProgram(_TrialProgram):
-    def run(self, session: Session, config: dict[str, Any]) -> None:
+    def _run(self, session: Session, config: dict[str, Any]) -> None:
         self._totals = Totals(session.launch.resume.metrics)
-        self._begin(session)
         output = self._trainable(config)
         if isinstance(output, types.GeneratorType):
             try:
@@ -81,8 +86,7 @@ class FunctionProgram(_TrialProgram):
 class ClassProgram(_TrialProgram):
     _instance: Trainable | None = None
 
-    def run(self, session: Session, config: dict[str, Any]) -> None:
-        self._begin(session)
+    def _run(self, session: Session, config: dict[str, Any]) -> None:
         try:
             self._train(session, self._instance_for(session, config))
         except BaseException:
@@ -118,11 +122,12 @@ class ClassProgram(_TrialProgram):
             progress = {"training_iteration": resume.iteration, "time_total_s": resume.total_s}
             trainable.restore(TrainingResult(checkpoint, {**resume.metrics, **progress}))
         overrides_train = type(trainable).train is not Trainable.train
+        can_save = type(trainable).save_checkpoint is not Trainable.save_checkpoint
         while True:
             result = trainable.train()
             self._sync_if_due(session)
             verdict = session.report(result if overrides_train else trainable._own_metrics)
-            if verdict.save:
+            if verdict.save or (verdict.go_on and can_save and sigterm.has_come()):
                 import tempfile  # With `shutil` come libraries that would make every fork dearer.
 
                 with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
