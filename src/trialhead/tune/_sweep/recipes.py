@@ -103,7 +103,7 @@ def from_recipe(recipe: Any, objects: Objects, argument: str) -> Any:
 
 
 def missing_object(opaque: Opaque, argument: str) -> TuneError:
-    at = f" at {opaque.place}" if opaque.place else ""
+    at = f" at {opaque.place.rpartition(':/')[2]}" if opaque.place else ""
     if is_hidden(opaque):
         return TuneError(
             f"To go on, this run needs the secret{at}, and secrets are never stored. "

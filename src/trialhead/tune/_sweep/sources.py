@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from trialhead.core.state import Job
 from trialhead.model import events as ev
 from trialhead.model.errors import TuneError
+from trialhead.model.secrets import is_hidden
 from trialhead.model.values import Values
 from trialhead.runtime.background import Background
 from trialhead.runtime.run import Run
@@ -125,7 +126,7 @@ class SearcherSource(Source):
         return None
 
     def config_again(self, job: Job) -> dict[str, Any]:
-        suggestion = self._run.objects.revive(self._suggestions[job.id])
+        suggestion = _without_hidden(self._run.objects.revive(self._suggestions[job.id]))
         return merge_suggestion(self._space, suggestion, f"{self._seed}/{job.index}")[0]
 
     def replay(self, event: ev.JobSubmitted) -> None:
@@ -204,3 +205,9 @@ class SearcherSource(Source):
                 f"{type(self.searcher).__name__}.suggest returned {answer!r}. Return a dict, None to be "
                 "asked later, or Searcher.FINISHED."
             )
+
+
+def _without_hidden(suggestion: Values) -> Values:
+    """So that the space computes those values again."""
+    kept = {key: it for key, it in suggestion.items() if not is_hidden(it)}
+    return {key: _without_hidden(it) if isinstance(it, dict) else it for key, it in kept.items()}
