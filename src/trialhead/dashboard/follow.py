@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 
 from trialhead.core import fold
-from trialhead.core.recovery import events_after_a_kill
 from trialhead.core.rows import FILLED_IN_KEYS
 from trialhead.core.state import Job, RunState
 from trialhead.diagnose.timing import clock
@@ -17,6 +16,7 @@ from trialhead.journal.objects import Objects
 from trialhead.model import events as ev
 from trialhead.model.values import Values, flatten
 from trialhead.results import RunView
+from trialhead.results.cut_off import unwritten_events
 from trialhead.results.facts import gather
 from trialhead.results.leaderboard import Leaderboard
 from trialhead.results.sweeps import check_sweep_exists, locate_sweep
@@ -80,7 +80,7 @@ class FollowedRun:
             alive = alive and not self._drives_other_sweep
             if not alive and not (self.state.drivers and self.state.drivers[-1].stopped):
                 self._assumed_killed, self.state.in_other_sweep = True, False
-                for event in events_after_a_kill(self.state):
+                for event in unwritten_events(self.state, self.storage):
                     self._apply(event, changed)
         finally:  # Storage may fail halfway, and the reader won't give those events again.
             jobs = [self.state.jobs[it] for it in changed if it in self.state.jobs]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from trialhead.core import fold
-from trialhead.core.recovery import DRIVER_GONE, events_after_a_kill
+from trialhead.core.recovery import DRIVER_GONE
 from trialhead.core.state import Job, RunState
 from trialhead.journal import JournalDamagedError, lease_holder, read_journal
 from trialhead.journal.objects import Objects
@@ -15,6 +15,7 @@ from trialhead.model import events as ev
 from trialhead.model.checks import check_type
 from trialhead.model.layout import sweep_address
 from trialhead.model.specs import Reason
+from trialhead.results.cut_off import unwritten_events
 from trialhead.results.sweeps import check_sweep_exists, locate_sweep
 from trialhead.storage import Storage, open_storage
 
@@ -129,7 +130,7 @@ def open_run(
         alive = alive or lease_holder(storage) is not None
     alive, state.in_other_sweep = alive and not state.in_other_sweep, False
     if not alive:
-        for event in events_after_a_kill(state):
+        for event in unwritten_events(state, storage):
             fold.apply(state, event)
     objects = Objects(storage, journal.secrets, trusted=trust, reveals=False)
     return RunView(

@@ -65,7 +65,7 @@ def _other_sweeps(state: RunState, facts: Facts) -> Finding:
 def _resumed(state: RunState) -> Finding:
     latest = len(state.drivers) - 1
     before, since = state.drivers[-2], state.drivers[-1].started.t
-    ending = before.stopped.reason.message if before.stopped else "it was killed"
+    ending = before.stopped.reason.message if before.stopped else "it left no word of why"
     evidence = [
         f"The driver before stopped at {format_moment(before.last_event_at)}: "
         f"{w.first_line(ending).rstrip('.')}."

@@ -47,10 +47,12 @@ def fit(
     if isinstance(loop_config, dict):  # Only its top level, since it may hold a whole data set.
         refuse_stand_ins("train_loop_config", [it for it in loop_config.values() if isinstance(it, Opaque)])
     with Driver() as driver:
+        project = code.Code()
         driver.engine.check(request, "ScalingConfig")
         parts = {code.name_of(program.loop): program.loop, "train_loop_config": loop_config}
         payload = code.pack(program, "The training loop", parts)
         payload.modules += program.backend._preloads()
+        project.attach(payload, program.loop, validation and validation.fn)
         parent = parent_storage(config.storage_path, config.storage_filesystem)
         name = config.name or claim_name(parent, f"ray_train_run-{timestamp()}")
         storage = parent.child(name)
@@ -65,7 +67,7 @@ def fit(
         )
         policy = TrainPolicy(run, driver.jobs, context, request, payload, validation, reporters)
         try:
-            driver.drive(policy, _charter(program, named, parent.uri))
+            driver.drive(policy, _charter(program, named, parent.uri, project))
         except WorkerStartError as error:
             raise ControllerError(error) from None
     if driver.interrupted_by:
@@ -81,7 +83,7 @@ def fit(
     return result
 
 
-def _charter(program: TrainProgram, config: RunConfig, storage_path: str) -> Charter:
+def _charter(program: TrainProgram, config: RunConfig, storage_path: str, project: code.Code) -> Charter:
     kept, failures = config.checkpoint_config or CheckpointConfig(), config.failure_config or FailureConfig()
     retention = kept._retention()
     limits = (failures.max_failures, failures.controller_failure_limit, failures.max_preemption_failures)
@@ -94,7 +96,9 @@ def _charter(program: TrainProgram, config: RunConfig, storage_path: str) -> Cha
             planned_jobs=1,
         ),
         code_name=code.name_of(program.loop),
-        code_version=code.version_of(program.loop),
+        code_version=project.version,
+        provenance=project.provenance,
+        code_warning=project.warning,
         resume_call=f"the same fit(), with RunConfig(name={config.name!r}, storage_path={storage_path!r})",
         verbose=0 if quiet else 2,
         formats=("tensorboard",),

@@ -45,7 +45,7 @@ class TrainPolicy:
         self._run, self._state, self._jobs, self._context = run, run.state, jobs, context
         self._request, self._payload, self._reporters = request, payload, reporters
         self._has_callbacks = bool(context.run_config.callbacks)
-        self._validations = Validations(run, jobs, validation, context.run_config._env())
+        self._validations = Validations(run, jobs, validation, context.run_config._env(), payload.sources)
         self._is_resumed = JOB in run.state.jobs
         self._looked_for_room_at = time.monotonic()
         run.objects.hide(context.run_config._env())  # Output and errors may quote these too.

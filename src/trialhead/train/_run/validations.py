@@ -32,7 +32,9 @@ _STATUSES = {
 
 
 class Validations:
-    def __init__(self, run: Run, jobs: Jobs, config: ValidationConfig | None, env: dict[str, str]) -> None:
+    def __init__(
+        self, run: Run, jobs: Jobs, config: ValidationConfig | None, env: dict[str, str], sources: bytes
+    ) -> None:
         self._run, self._state, self._jobs, self._config, self._env = run, run.state, jobs, config, env
         self._waiters: dict[Callable[[Any], None], bool] = {}  # Each reply, and whether it has a timeout.
         self._held_by_waiters: tuple[Slot, ...] = ()
@@ -40,6 +42,7 @@ class Validations:
             self._payload = code.pack(
                 ValidationProgram(config.fn), "The validation function", {"fn": config.fn}
             )
+            self._payload.sources = sources
 
     def begin(self) -> None:
         if self._config:

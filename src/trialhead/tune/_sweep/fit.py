@@ -44,6 +44,7 @@ _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDict
 
 def fit(sweep: Sweep) -> RunView:
     with Driver() as driver:
+        project = code.Code()
         stored = sweep.stored
         storage, name, is_named = _locate(sweep)
         objects = Objects(storage, stored.objects.secrets if stored else None)
@@ -56,6 +57,7 @@ def fit(sweep: Sweep) -> RunView:
             recipe["restore"] = storage_of(first_checkpoint).uri
         planned = _prepare_plugins(settings, seed, created.run_id if created else None)
         payload = _pack(settings, first_checkpoint)
+        project.attach(payload, _function(settings), settings.space)
         if isinstance(settings.trainable, WrappedFunction):  # Output and errors may quote these too.
             given = settings.trainable.parameters.items()
             objects.hide({key: value for key, value in given if isinstance(value, (str, bytes))})
@@ -94,7 +96,7 @@ def fit(sweep: Sweep) -> RunView:
             run.record(ev.SweepRestored(time.time(), created.run_id))
         assert run.state.created
         _used[run.state.created.run_id, id(settings.searcher)] = settings.searcher
-        charter = _charter(settings, storage, planned, recipe)
+        charter = _charter(settings, storage, planned, recipe, project)
         if change and before and not change.may_be_used:
             # Readers judge the trials by the space that made them.
             charter.settings["param_space"] = before.settings["param_space"]
@@ -245,14 +247,22 @@ def _source(run: Run, settings: Settings, seed: int, is_fresh: bool) -> Source:
     return SearcherSource(run, settings.searcher, settings.space, seed, is_fresh)
 
 
-def _charter(settings: Settings, storage: Storage, planned: int | None, recipe: Values) -> Charter:
+def _function(settings: Settings) -> Any:
     trainable = settings.trainable
-    function = trainable.function if isinstance(trainable, WrappedFunction) else trainable
+    return trainable.function if isinstance(trainable, WrappedFunction) else trainable
+
+
+def _charter(
+    settings: Settings, storage: Storage, planned: int | None, recipe: Values, project: code.Code
+) -> Charter:
+    trainable, function = settings.trainable, _function(settings)
     as_given = settings.name if function is trainable and settings.name != "lambda" else "trainable"
     return Charter(
         spec=settings.spec(planned),
         code_name=settings.name,
-        code_version=code.version_of(function),
+        code_version=project.version,
+        provenance=project.provenance,
+        code_warning=project.warning,
         resume_call=f"tune.Tuner.restore({storage.uri!r}, {as_given}).fit()",
         settings=recipe,
         search={

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import cloudpickle
 from msgspec.structs import replace
 
+from trialhead.core.retries import pause_left
 from trialhead.core.state import Job
 from trialhead.model import events as ev
 from trialhead.model.capture import is_plain
@@ -203,7 +204,11 @@ class TunePolicy:
         if not self._state.pending and not self._state.paused:
             return None
         trial = self._settings.scheduler.choose_trial_to_run(self._controller)
-        return trial._job if trial is not None and trial.status in (Trial.PENDING, Trial.PAUSED) else None
+        if trial is None or trial.status not in (Trial.PENDING, Trial.PAUSED):
+            return None
+        if pause_left(trial._job, now := time.time()):  # Its pause before a retry must not hold up the rest.
+            return next((job for job in self._state.pending.values() if not pause_left(job, now)), trial._job)
+        return trial._job
 
     def _create_trials(self) -> None:
         while (
@@ -223,8 +228,12 @@ class TunePolicy:
         if self._source.searcher is None:
             return len(self._state.pending) < self._queue_length
         # A searcher is asked as late as possible, so that it knows as much as possible.
-        waiting = self._chosen() if self._scheduler_chooses else self._state.pending
-        return not waiting and self._jobs.has_room(self._last_request)
+        pending, now = self._state.pending, time.time()
+        waiting = [self._chosen()] if self._scheduler_chooses else pending.values()
+        pausing = [pause_left(job, now) for job in waiting if job]
+        if pausing and (not all(pausing) or len(pending) >= self._queue_length):
+            return False
+        return self._jobs.has_room(self._last_request)
 
     def _submit(self, proposal: Proposal) -> None:
         settings, objects, now = self._settings, self._run.objects, time.time()
