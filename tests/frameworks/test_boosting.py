@@ -7,8 +7,6 @@ import trialhead
 from tests.frameworks.harness import die_once, fit, rank
 from tests.support.sweeps import note_down, noted, sweep
 from trialhead import train, tune
-from trialhead.journal import read_journal
-from trialhead.storage import open_storage
 from trialhead.train import lightgbm as our_lightgbm
 from trialhead.train import xgboost as our_xgboost
 
@@ -47,10 +45,6 @@ def boost_with_lightgbm(x, y, callbacks, rounds=8, start=None, **params):
 
 def together():
     return {"tree_learner": "data_parallel", "pre_partition": True, **our_lightgbm.get_network_params()}
-
-
-def journal_text(result):
-    return "\n".join(map(repr, read_journal(open_storage(result.path))))
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -100,16 +94,25 @@ def test_lightgbm_ranks_fit_one_model_even_after_a_kill(tmp_path, victim):
     assert model.current_iteration() == 8
     # Rank 1's labels are 100 higher, and it holds 210 of the 220 odd rows.
     assert (model.predict(X) - Y)[1::2].mean() == pytest.approx(100 * 210 / 220, abs=1)
-    assert "ranks-train-apart" not in journal_text(result)
 
 
-def test_lightgbm_ranks_that_train_apart_are_told_so(tmp_path):
+def test_lightgbm_ranks_that_would_not_fit_one_model_are_refused(tmp_path):
     def loop():
-        callbacks = [our_lightgbm.RayTrainReportCallback()]
-        boost_with_lightgbm(*my_rows(), callbacks, rounds=2, **our_lightgbm.get_network_params())
+        import lightgbm
+
+        x, y = my_rows()
+        own_bins = lightgbm.Dataset(x + rank(), y, params={**LIGHTGBM, "pre_partition": True}).construct()
+        with pytest.raises(ValueError, match="of its own, since tree_learner is 'serial'"):
+            boost_with_lightgbm(x, y, None, **our_lightgbm.get_network_params())
+        with pytest.raises(ValueError, match="of its own, since params has no machines"):
+            boost_with_lightgbm(x, y, None, tree_learner="data")
+        own = boost_with_lightgbm(x, y, None, num_machines=1).predict(x).mean()
+        with pytest.raises(ValueError, match="different features or bins"):
+            lightgbm.train(LIGHTGBM | together(), own_bins)
+        return own
 
     result = fit(our_lightgbm.LightGBMTrainer, tmp_path, loop, datasets=DATASETS)
-    assert "ranks-train-apart" in journal_text(result)
+    assert result.return_value == pytest.approx(Y[::2].mean())
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead.checkpoints import Checkpoint
 from trialhead.train._boosting import Postprocess, RoundReporter, model_file
 from trialhead.train._frameworks import MetricNames
-from trialhead.train.lightgbm.config import trains_apart
-from trialhead.worker import session
+from trialhead.train.lightgbm.ranks import combine_scores
 
 if TYPE_CHECKING:
     import lightgbm
@@ -46,29 +45,23 @@ class RayTrainReportCallback(RoundReporter):
 
     def __call__(self, env: Any) -> None:
         if env.iteration == env.begin_iteration:
-            self._begin(env)
+            self._begin()
+        combine_scores(env.model, env.evaluation_result_list)
         last = env.iteration + 1 == env.end_iteration
         due = self._is_due(env.iteration + 1) or (last and self._at_end)
         self._report_round(_scores(env.evaluation_result_list), env.model.save_model if due else None)
+        self._saved_rounds = env.iteration + 1 if due else 0
 
-    def _begin(self, env: Any) -> None:
-        active = session.current()
-        if active and active.launch.ranks.world_rank == 0 and trains_apart(env.params):
-            active.note(
-                "warning",
-                "ranks-train-apart",
-                "Each worker fits a LightGBM model of its own, and only rank 0's is saved. To fit one model, "
-                "add tree_learner='data_parallel', pre_partition=True and get_network_params() to params.",
-            )
+    def _begin(self) -> None:
+        self._saved_rounds = 0
         # Early stopping ends training with an exception that no other callback hears of, so the only way to
-        # save the model then is to wrap the callbacks that LightGBM's loop calls after this one.
+        # save the model then is to wrap the other callbacks in LightGBM's loop.
         frame = inspect.currentframe()
         while frame and "callbacks_after_iter" not in frame.f_code.co_varnames:
             frame = frame.f_back
         callbacks = frame.f_locals["callbacks_after_iter"] if frame else []
         if self._at_end and self in callbacks:
-            later = slice(callbacks.index(self) + 1, None)
-            callbacks[later] = [partial(self._save_if_it_stops, callback) for callback in callbacks[later]]
+            callbacks[:] = [c if c is self else partial(self._save_if_it_stops, c) for c in callbacks]
 
     def _save_if_it_stops(self, callback: Callable[[Any], None], env: Any) -> None:
         from lightgbm.callback import EarlyStopException
@@ -77,8 +70,7 @@ class RayTrainReportCallback(RoundReporter):
             callback(env)
         except EarlyStopException as stop:
             rounds = stop.best_iteration + 1
-            # The last round has its checkpoint already.
-            if rounds < env.end_iteration:
+            if rounds != self._saved_rounds:
                 save = partial(env.model.save_model, num_iteration=rounds)
                 self._report_round(_scores(stop.best_score), save)
             raise

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trialhead.train.backend import BackendConfig
+from trialhead.train.lightgbm.ranks import one_model
 
 if TYPE_CHECKING:
     from trialhead.worker.session import Session
@@ -33,7 +34,8 @@ class LightGBMConfig(BackendConfig):
             params = {"num_machines": ranks.world_size, "local_listen_port": port, "machines": machines}
             _network = params, placeholder
             try:
-                yield
+                with one_model(session):
+                    yield
             finally:
                 _network = None
 
@@ -46,12 +48,3 @@ def get_network_params() -> dict[str, Any]:
     params, placeholder = _network
     placeholder.close()
     return dict(params)
-
-
-def trains_apart(params: dict[str, Any]) -> bool:
-    """Whether the workers of a `LightGBMTrainer` would each fit a model of their own with these."""
-    if _network is None or _network[0]["num_machines"] == 1:
-        return False
-    aliases = ("tree_learner", "tree", "tree_type", "tree_learner_type")
-    learner = next((params[alias] for alias in aliases if alias in params), "serial")
-    return learner == "serial" or "machines" not in params

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import json
+from functools import partial
 from typing import Any
 
 import xgboost
@@ -15,7 +17,8 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
     Args:
         metrics: Which to report. A dict maps your names to XGBoost's.
         frequency: Saves the model every so many rounds. 0 means never.
-        checkpoint_at_end: Reports the last metrics once more, with the model, unless it was just saved.
+        checkpoint_at_end: Saves the model of the last round, or under early stopping the best one, with
+            that round's metrics.
         results_postprocessing_fn: Changes the metrics before they are reported.
     """
 
@@ -30,7 +33,6 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
         results_postprocessing_fn: Postprocess | None = None,
     ) -> None:
         super().__init__(metrics, filename, frequency, checkpoint_at_end, results_postprocessing_fn)
-        self._unsaved: dict[str, Any] | None = None  # The last round's metrics, if it has no checkpoint.
 
     @classmethod
     def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> xgboost.Booster:
@@ -42,17 +44,49 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
             raise ValueError(
                 "xgboost.cv has no single model to save. Give checkpoint_at_end=False, frequency=0."
             )
-        self._unsaved = None
+        self._start, self._reported = model.num_boosted_rounds(), 0
+        self._training: tuple[Any, Any] = model, {}
         return model
 
+    def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        self._training = model, evals_log  # `after_training` gets no log, and maybe a model that was cut.
+        return False
+
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        scores = {f"{data}-{name}": log[-1] for data, logs in evals_log.items() for name, log in logs.items()}
-        due = self._is_due(epoch + 1)
-        self._unsaved = None if due else scores
-        self._report_round(scores, model.save_model if due else None)
+        self._reported = epoch + 1
+        self._report_round(_scores(evals_log, -1), partial(_save, model) if self._is_due(epoch + 1) else None)
         return False
 
     def after_training(self, model: Any) -> Any:
-        if self._at_end and self._unsaved is not None:
-            self._report_round(self._unsaved, model.save_model)
+        whole, log = self._training
+        del self._training  # A scikit-learn estimator keeps its callbacks, and pickles them.
+        if whole.num_boosted_rounds() - self._start > self._reported:
+            self.after_iteration(whole, self._reported, log)  # An earlier callback stopped it at this round.
+        if not self._at_end or not self._reported:
+            return model
+        best = int(whole.attr("best_iteration") or -1)
+        # Only plain trees can be cut back: DART rescales its earlier trees, and a linear model has none.
+        if self._start <= best < whole.num_boosted_rounds() - 1 and _booster_of(whole) == "gbtree":
+            cut = whole[: best + 1]
+            cut.set_attr(**whole.attributes())
+            self._report_round(_scores(log, best - self._start), cut.save_model)
+        elif not self._is_due(self._reported):
+            self._report_round(_scores(log, -1), partial(_save, whole))
         return model
+
+
+def _scores(log: Any, index: int) -> dict[str, Any]:
+    return {f"{data}-{name}": values[index] for data, logs in log.items() for name, values in logs.items()}
+
+
+def _booster_of(model: xgboost.Booster) -> str:
+    return str(json.loads(model.save_config())["learner"]["gradient_booster"]["name"])
+
+
+def _save(model: xgboost.Booster, path: str) -> None:
+    """An estimator that loads the file stops at `best_iteration`, so that must not be an earlier round."""
+    best = model.attr("best_iteration")
+    if best is not None and int(best) + 1 < model.num_boosted_rounds():
+        model = model.copy()
+        model.set_attr(best_iteration=None, best_score=None)
+    model.save_model(path)
