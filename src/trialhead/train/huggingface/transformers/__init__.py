@@ -4,11 +4,10 @@ from trialhead.model.errors import MissingExtraError
 
 try:
     from trialhead.train.huggingface.transformers.callback import RayTrainReportCallback
+    from trialhead.train.huggingface.transformers.prepare import prepare_trainer
 except ModuleNotFoundError as error:
-    if error.name != "transformers":
+    if error.name not in ("transformers", "accelerate"):
         raise
-    raise MissingExtraError(__name__, "transformers") from None
-
-from trialhead.train.huggingface.transformers.prepare import prepare_trainer
+    raise MissingExtraError(__name__, error.name) from None
 
 __all__ = ["RayTrainReportCallback", "prepare_trainer"]

@@ -9,12 +9,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trialhead.train._run.program import active_session
 from trialhead.train.data import Batches, DatasetShard
+from trialhead.train.huggingface.transformers.evaluation import as_one_process, loader_of_all_rows
 
 _T = TypeVar("_T")
 
 
 def prepare_trainer(trainer: _T) -> _T:
-    """Returns the same trainer, which now also takes `iter_torch_batches(...)` as a data set."""
+    """Returns the same trainer, which now takes `iter_torch_batches(...)` and evaluates each row once."""
     theirs: Any = trainer
     workers = active_session("huggingface.transformers.prepare_trainer").launch.ranks.world_size
     if theirs.args.world_size != workers:
@@ -28,19 +29,30 @@ def prepare_trainer(trainer: _T) -> _T:
 
 
 class _ReadsShards:
+    args: Any
     train_dataset: Any
     eval_dataset: Any
 
     def get_train_dataloader(self) -> Any:
-        return _loader(self.train_dataset) or super().get_train_dataloader()  # type: ignore[misc]
+        if _is_batches(self.train_dataset):
+            return _Loader(self.train_dataset)
+        return super().get_train_dataloader()  # type: ignore[misc]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
-        return _loader(data) or super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+        if _is_batches(data):
+            return loader_of_all_rows(data, self.args)
+        return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return _loader(test_dataset) or super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+        if _is_batches(test_dataset):
+            return loader_of_all_rows(test_dataset, self.args)
+        return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        with as_one_process(self, dataloader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
 
 
 class _Stream(IterableDataset[Any]):
@@ -64,13 +76,13 @@ class _Loader(DataLoader[Any]):
         return self._length
 
 
-def _loader(data: Any) -> _Loader | None:
+def _is_batches(data: Any) -> bool:
     if isinstance(data, DatasetShard):
         raise TypeError("The trainer was given a shard. Give it shard.iter_torch_batches(batch_size=...).")
     if not isinstance(data, Batches):
-        return None
+        return False
     if not len(data):
         raise ValueError(
             "The shard has fewer rows than one batch, and drop_last drops them. Lower batch_size."
         )
-    return _Loader(data)
+    return True
