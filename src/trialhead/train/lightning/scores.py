@@ -1,0 +1,92 @@
+"""Which of Lightning's logged values belong to the weights as they are now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trialhead.train.lightning._library import pl
+from trialhead.train.lightning.resume import skip_batches_done
+from trialhead.worker.session import Session
+
+
+class ScoreTracker(pl.Callback):
+    """Lightning keeps each logged value until it is logged again, however far training has gone since."""
+
+    def __init__(self) -> None:
+        self._scored: dict[str, torch.Tensor] = {}  # As of the last validation or epoch's end.
+        self._stale: dict[str, torch.Tensor] = {}
+
+    def _validation_ended(self, trainer: pl.Trainer) -> None:
+        """Called after all other hooks of a validation, and not for the sanity check."""
+
+    def _epoch_ended(self, trainer: pl.Trainer) -> None:
+        """Called after all other hooks of an epoch, the module's included."""
+
+    def _current_scores(self, trainer: pl.Trainer) -> dict[str, Any]:
+        return {
+            name: value.item()
+            for name, value in trainer.callback_metrics.items()
+            if name not in self._stale or value.data_ptr() != self._stale[name].data_ptr()
+        }
+
+    def on_train_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        skip_batches_done(trainer)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        self._stale = self._scored
+
+    def on_validation_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        if not trainer.sanity_checking:
+            self._after_the_rest(trainer, self._validation_ended)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        self._after_the_rest(trainer, self._epoch_ended)
+
+    def _after_the_rest(self, trainer: Any, action: Callable[[pl.Trainer], None]) -> None:
+        def run() -> None:
+            self._scored = dict(trainer.callback_metrics)
+            action(trainer)
+
+        trainer.callbacks.append(_Last(run))
+
+
+class _Last(pl.callbacks.Checkpoint):
+    """Only a `Checkpoint` is called after the module's `on_train_epoch_end`.
+
+    It joins the trainer for one hook, since a lasting one would clash with `enable_checkpointing`.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # A new list, since Lightning may be looping over the old one.
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        self._action()
+
+    on_validation_end = on_train_epoch_end
+
+
+def ends_epoch(trainer: pl.Trainer) -> bool:
+    """Whether the epoch's end follows this validation, with no training in between."""
+    return trainer.state.fn == "fit" and (trainer.is_last_batch or trainer.global_step == trainer.max_steps)
+
+
+def scores_of_all_ranks(trainer: Any, session: Session) -> dict[str, float]:
+    """What `sync_dist=True` would give for the validation scores that were logged without it."""
+    results = trainer._results
+    mine: dict[str, tuple[float, int, Any]] = {}
+    for metric in results.values():
+        meta = metric.meta
+        if metric.is_tensor and meta.on_epoch and not (metric.has_reset or meta.sync.should):
+            rows = int(metric.cumulated_batch_size) if meta.is_mean_reduction else 0
+            reduce = max if meta.is_max_reduction else min if meta.is_min_reduction else sum
+            mine |= dict.fromkeys(results._forked_name(metric, False), (float(metric.value), rows, reduce))
+    ranks, scores = session.all_gather("validation", mine), {}
+    for name, (_, _, reduce) in mine.items():
+        values, weights, _ = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
+        scores[name] = reduce(values) / (sum(weights) or 1)
+    return scores
