@@ -1,4 +1,4 @@
-"""Stores a Tune run and a Train run in today's format, for later versions to be tested against.
+"""Stores Tune and Train runs in today's format, for later versions to be tested against.
 
 Run it once, as root, when the format's number goes up: scripts/isolated python tests/formats/make_runs.py
 The runs are made under a host name and in a folder that say nothing about the machine.
@@ -17,7 +17,7 @@ import trialhead
 from trialhead.journal.segments import FORMAT
 
 HERE = Path(__file__).resolve().parent
-DISGUISED = 'hostname example && mount --bind "$1" /mnt && cd /mnt && PYTHONPATH=/mnt "$2" workloads.py'
+DISGUISED = 'hostname example && mount --bind "$1" /mnt && cd /mnt && PATH=$2 python workloads.py'
 
 
 def main():
@@ -28,7 +28,17 @@ def main():
         shutil.copy(HERE / "workloads.py", scratch)
         package = Path(trialhead.__file__).parent
         shutil.copytree(package, f"{scratch}/trialhead", ignore=shutil.ignore_patterns("__pycache__"))
-        command = ["unshare", "--uts", "--mount", "sh", "-c", DISGUISED, "sh", scratch, sys.executable]
+        command = [
+            "unshare",
+            "--uts",
+            "--mount",
+            "sh",
+            "-c",
+            DISGUISED,
+            "sh",
+            scratch,
+            Path(sys.executable).parent,
+        ]
         subprocess.run(command, check=True)
         runs = Path(scratch, "runs")
         for lease in runs.glob("*/_trialhead/leases/*.json"):  # It names this boot of this machine.

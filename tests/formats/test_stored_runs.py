@@ -1,4 +1,4 @@
-"""Runs that format 1 stored must stay readable, and must go on. Never make them anew to mend a test."""
+"""Runs that each format stored must stay readable, and must go on. Never make them anew to mend a test."""
 
 import json
 import math
@@ -10,13 +10,17 @@ import pytest
 from tests.formats import workloads
 from trialhead import train, tune
 from trialhead.cli.app import run
+from trialhead.journal.segments import FORMAT
 
-STORED = Path(__file__).parent / "v1"
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request):
+    return Path(__file__).parent / f"v{request.param}"
 
 
 @pytest.fixture
-def runs(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "runs")
+def runs(stored, tmp_path):
+    return shutil.copytree(stored, tmp_path / "runs")
 
 
 @pytest.fixture
@@ -62,7 +66,7 @@ def test_the_training_result_reads_back(runs):
         ("train", "finished", ["TERMINATED"], 1, 2),
     ],
 )
-def test_the_commands_answer_and_change_nothing(runs, ask, which, state, trials, deleted, present):
+def test_the_commands_answer_and_change_nothing(stored, runs, ask, which, state, trials, deleted, present):
     status = ask("status", which, "--json")
     assert (status["state"], [trial["state"] for trial in status["trials"]]) == (state, trials)
     ledger = ask("checkpoints", which, "--verify", "--json")["checkpoints"]
@@ -74,7 +78,7 @@ def test_the_commands_answer_and_change_nothing(runs, ask, which, state, trials,
     assert "checkpoint-deleted" in codes and ("interrupted" in codes) == (state == "interrupted")
     assert not codes & {"checkpoint-missing", "damaged-run"}
     assert "the disk hiccuped" in json.dumps(findings) and "the disk hiccuped" in ask("logs", which)
-    assert contents(runs) == contents(STORED)
+    assert contents(runs) == contents(stored)
 
 
 def contents(folder):
@@ -96,3 +100,23 @@ def test_the_training_goes_on(runs, ask):
     assert column(result, "start") == [0, 0, 2, 3, 3]
     assert [step_in(checkpoint) for checkpoint, _ in result.best_checkpoints] == [4, 5]
     assert len(list((runs / "train").glob("checkpoint_*"))) == 2
+
+
+def test_readers_hide_the_secrets_that_a_run_holds(runs, ask, tmp_path):
+    first, page = "reused/sweep-1", tmp_path / "page.html"
+    shown = [ask("status", first, "--json"), ask("why", first), ask("logs", first), ask("status", "reused")]
+    ask("report", first, "-o", str(page))
+    results = tune.ResultGrid(tune.ExperimentAnalysis(runs / first, trust=True))
+    shown += [page.read_text(), results.get_dataframe().to_csv(), str(results.errors[0])]
+    shown += [str(result.config["api_key"]) for result in results]
+    assert "<hidden> was refused" in shown[2] and workloads.API_KEY not in repr(shown)
+
+
+def test_an_earlier_sweep_goes_on(stored, runs):
+    space = {"x": tune.grid_search([1, 2]), "api_key": workloads.API_KEY}
+    given = None if stored.name == "v1" else space  # Format 1 has the secret itself.
+    first = runs / "reused" / "sweep-1"
+    results = tune.Tuner.restore(first, workloads.leaky, restart_errored=True, param_space=given).fit()
+    assert not results.errors and [it.metrics["key_length"] for it in results] == [len(workloads.API_KEY)] * 2
+    assert [it.config["x"] for it in tune.ResultGrid(tune.ExperimentAnalysis(runs / "reused"))] == [30]
+    assert workloads.API_KEY.encode() not in max((runs / "reused/_trialhead/journal").iterdir()).read_bytes()

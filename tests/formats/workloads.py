@@ -10,6 +10,8 @@ from pathlib import Path
 from trialhead import train, tune
 from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+API_KEY = "sk-not-a-real-key-123"
+
 
 def steps(api, last, x, fails):
     """With `fails`, the first attempt raises after step 2."""
@@ -55,6 +57,20 @@ def sweep(storage):
     ).fit()
 
 
+def leaky(config):
+    print("logging in with", config["api_key"])
+    tune.report({"score": config["x"], "key_length": len(config["api_key"])})
+    if config["x"] == 2 and "REFUSED" in os.environ:
+        raise PermissionError(f"{config['api_key']} was refused")
+
+
+def reused(storage):
+    """Two sweeps under one name, with a secret. The first has a failed trial."""
+    for values in ([1, 2], [30]):
+        space = {"x": tune.grid_search(values), "api_key": API_KEY}
+        tune.Tuner(leaky, param_space=space, run_config=tune.RunConfig("reused", storage)).fit()
+
+
 def loop(config):
     list(steps(train, config["epochs"], 10, fails=train.get_context().get_world_rank() == 1))
 
@@ -75,6 +91,8 @@ def training(storage, epochs):
 
 if __name__ == "__main__":
     training("runs", epochs=3)
+    os.environ["REFUSED"] = "1"
+    reused("runs")
     os.environ["INTERRUPT"] = str(os.getpid())
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sweep("runs")

@@ -16,6 +16,7 @@ from trialhead.model import events as ev
 from trialhead.model.specs import Reason, Severity
 from trialhead.results import RunView
 from trialhead.runtime.background import Background
+from trialhead.runtime.init import current_settings
 from trialhead.storage import Storage
 
 _ROUTINE = frozenset((ev.Reported, ev.WorkerReady, ev.MemorySampled, ev.CheckpointBegun, ev.JobWaiting))
@@ -25,6 +26,7 @@ class Run:
     def __init__(self, storage: Storage, objects: Objects, journal: JournalWriter, reactor: Reactor) -> None:
         self.state = RunState()
         self.storage, self.objects, self.journal, self.reactor = storage, objects, journal, reactor
+        objects.hide(current_settings().env)  # Output and errors may quote the workers' variables.
         self.view = RunView(self.state, storage, objects)
         self.background = Background(reactor, "trialhead-storage")
         self.observers: list[Callable[[ev.Event], None]] = []
