@@ -29,6 +29,7 @@ _IMPORT = re.compile(
     re.MULTILINE,
 )
 _NAME = re.compile(rb"#[^\n]*|\bas\s+\w+|([\w.\x80-\xff]+|\*)")
+_BY_FIXED_NAME = re.compile(rb"""(?:import_module|__import__)\(\s*["'](\w[\w.]*)["']\s*\)""")
 _BY_COMPUTED_NAME = re.compile(
     rb"\b(?:import_module|__import__|spec_from_file_location|run_module|resolve_name|instantiate)\("
     rb"|\bpydoc\b|^[ \t]+sys\.path\.",
@@ -152,6 +153,7 @@ class Imports:
     def _follow(self) -> None:
         while self._unread:
             text, package = self._unread.popleft()
+            text = _BY_FIXED_NAME.sub(rb";import \1;", text)
             self.by_computed_name = self.by_computed_name or _BY_COMPUTED_NAME.search(text) is not None
             for origin, names in _IMPORT.findall(re.sub(rb"\\\r?\n", b" ", text)):
                 prefix = ""
