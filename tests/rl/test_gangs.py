@@ -152,6 +152,14 @@ def test_a_preemption_notice_is_answered_with_a_checkpoint(fit, check, tmp_path)
     assert run.checkpoints[run.jobs["train"].attempts[1].resume_from].row.report.metrics["step"] in (2, 3)
 
 
+def test_a_notice_that_reaches_the_reward_function_too_costs_no_episode(fit):
+    def reward(completion, row):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return len(completion)
+
+    assert column(fit(algorithm=algorithm(steps=1), reward=reward), "failed_episodes") == [0]
+
+
 @pytest.mark.parametrize("lora", [None, LORA], ids=["all weights", "LoRA"])
 def test_a_run_resumes_with_other_numbers_of_learners(lora, fit, check):
     fit(algorithm=algorithm(steps=2), lora=lora)

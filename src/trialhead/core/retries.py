@@ -69,8 +69,11 @@ def pause_left(job: Job, now: float) -> float:
     """How long the job must still wait before its retry. It holds nothing meanwhile."""
     if job.status != "PENDING" or job.reason is None or "retry_at" not in job.reason.facts:
         return 0.0
-    left, pause_s = job.reason.facts["retry_at"] - now, job.reason.facts["pause_s"]
-    return float(left) if 0 < left <= pause_s + 1 else 0.0  # More would mean that the clock was set back.
+    retry_at, pause_s = job.reason.facts["retry_at"], job.reason.facts["pause_s"]
+    is_void = (
+        job.queued_at + pause_s != retry_at or now < job.queued_at - 1
+    )  # A restore, or a clock set back.
+    return 0.0 if is_void else max(0.0, float(retry_at - now))
 
 
 def _on_memory_failure(job: Job, failure: Failure, t: float) -> ev.JobRequeued | ev.JobEnded:

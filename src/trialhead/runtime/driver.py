@@ -155,7 +155,7 @@ class Driver:
                 if interrupts.shutting_down and interrupts.received:
                     self._let_jobs_save(interrupts.received.name)
             except BaseException as error:
-                if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
                     error.strerror = f"Too many open files. {open_files.advice()}"
                 with contextlib.suppress(Exception):  # A second error must not hide the first.
                     self._stop(*_outcome_of(error))
@@ -240,7 +240,7 @@ class Driver:
             message += f" What runs stops at its next checkpoint, or in {grace_s:g} s. Ctrl-C stops it now."
         # On record at once, since whoever sent it may not wait for the grace to end.
         facts: Values = {"signal": signal_name, "grace_s": grace_s}
-        run.record(ev.Noted(time.time(), "info", Reason("shutdown", message, facts)))
+        run.record(ev.Noted(time.time(), "warning", Reason("shutdown", message, facts)))
         for gang in list(services.gangs.values()):
             gang.watchdog.on_shutdown(reason)
         give_up_at = self._reactor.now() + grace_s

@@ -92,8 +92,8 @@ class Gang:
             self.kill()
         else:
             if not self.finished and not self.reports.told_to_end:
-                self.signal(signal.SIGTERM)
                 self.signal(sigterm.UNWIND)
+                self.signal(signal.SIGTERM)
             self.watchdog.kill_after(STOP_GRACE_S)
 
     def fail(self, failure: Failure) -> None:

@@ -19,7 +19,7 @@ from trialhead.worker.session import Dismissed, Session
 
 # From the driver. A process that has no handler for these ignores them.
 PASS_ON = signal.SIGWINCH  # "Take this as SIGTERM, unless you have had one."
-UNWIND = signal.SIGURG  # "That SIGTERM was mine, and means now."
+UNWIND = signal.SIGURG  # "The SIGTERM that comes with this is mine, and means now."
 
 _watch: _Watch | None = None
 
@@ -29,7 +29,7 @@ def as_notice(session: Session) -> Iterator[None]:
     """A trial that a handler of its own ends early has not finished, whatever its exit status."""
     global _watch
     watch = _watch = _watch or _Watch()
-    watch.session, watch.came = session, False
+    watch.session, watch.came, watch.teller = session, False, None
     try:
         yield
         cut_short = not watch.has_the_handler() and watch.has_come()
@@ -39,9 +39,8 @@ def as_notice(session: Session) -> Iterator[None]:
             raise
     finally:
         watch.session = None
-        if watch.teller:
+        if watch.teller and watch.teller.is_alive():
             watch.teller.join()
-            watch.teller = None
     if cut_short:
         raise SystemExit("The trial ended early, after SIGTERM.")
 
@@ -78,11 +77,12 @@ class _Watch:
         return self.came
 
     def _on_sigterm(self, signum: int, frame: object) -> None:
-        if self.session is None or self._unwinding or os.getpid() != self._pid:
+        if self.session is None or os.getpid() != self._pid:
             self._terminate(signum, frame)
         elif self.teller is None:  # This thread may be in the middle of a message.
-            self.came = True
             self.teller = threading.Thread(target=self.session.link.tell, args=[Preempted(by_sigterm=True)])
+            self.came = True
+            self._unwind_if_told(frame)
             self.teller.start()
 
     def _on_pass_on(self, signum: int, frame: object) -> None:
@@ -91,7 +91,11 @@ class _Watch:
 
     def _on_unwind(self, signum: int, frame: object) -> None:
         self._unwinding = True
-        if self.session and self.teller:
+        self._unwind_if_told(frame)
+
+    def _unwind_if_told(self, frame: object) -> None:
+        """Python may run the two handlers in either order, or one inside the other."""
+        if self._unwinding and self.teller and self.session and not self.session.dismissed:
             self._terminate(signal.SIGTERM, frame)
 
 
