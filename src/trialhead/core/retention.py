@@ -36,7 +36,10 @@ def beyond_num_to_keep(state: RunState, job: Job) -> list[Deletion]:
     if not surplus:
         return []
     spared = [_stand_by(state, job), *_last_finite(state, job, oldest_first)]
-    spared += [_best_of(state, oldest_first, other) for other in _orders(state)[1:]]
+    others, objective = _orders(state)[1:], state.spec.objective
+    if objective and not (by and by.metric == objective.metric):
+        others.append(objective)  # `best_checkpoint` goes by it.
+    spared += [_best_of(state, oldest_first, other) for other in others]
     spared_ids = {c.id for c in spared if c}
     return [(c, _retention_reason(state, keep, c)) for c in surplus if c.id not in spared_ids]
 

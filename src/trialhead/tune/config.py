@@ -75,7 +75,8 @@ class CheckpointConfig:
     """Which checkpoints are made and kept. Every deletion is recorded with its reason.
 
     Args:
-        num_to_keep: For each trial: the best by score, or else the newest. Its latest stays too.
+        num_to_keep: For each trial: the best by score, or else the newest. Its latest stays too, and so do
+            its best by the run's metric, and its last from before a metric went to NaN.
         checkpoint_score_order: "min" or "max". Unless it is set, the run's mode. For another attribute than
             the run's metric, its name comes first: "val_loss" is minimised, and "accuracy" maximised. If
             the name doesn't say, the checkpoint at the other extreme stays too.

@@ -83,10 +83,13 @@ def _number_if_tensor(value: Any) -> Any:
 def _with_numbers(metrics: Mapping[Any, Any], depth: int = 0) -> Values:
     """`capture` alone would keep a NumPy array of one element as an array."""
     check_depth(depth)
-    return {
-        key: _with_numbers(value, depth + 1) if type(value) in _DICTS else plain_number(value)
-        for key, value in metrics.items()
-    }
+    values = dict(metrics)
+    for key, value in values.items():
+        if type(value) in _DICTS:
+            values[key] = _with_numbers(value, depth + 1)
+        elif type(value).__name__ == "ndarray":
+            values[key] = plain_number(value)
+    return values
 
 
 def without_tensors(metrics: Mapping[Any, Any]) -> Values:
