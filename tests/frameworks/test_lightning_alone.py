@@ -1,5 +1,6 @@
 """Lightning gives under trialhead what it gives alone, in one process, on the same rows."""
 
+import importlib
 import os
 
 import numpy as np
@@ -13,10 +14,11 @@ from trialhead import train, tune
 SCHEDULES = [{}, {"check_val_every_n_epoch": 2}, {"val_check_interval": 3}]  # An epoch has four steps.
 
 
-def run(schedule, batch_size=4, resume=None, **options):
+def run(schedule, batch_size=4, resume=None, package="lightning.pytorch", **options):
     """Momentum overshoots, so the best weights are not the last. Returns the rows that each step saw."""
-    import lightning.pytorch as pl
     import torch
+
+    pl = importlib.import_module(package)
 
     class Regression(pl.LightningModule):
         def __init__(self):
@@ -36,6 +38,9 @@ def run(schedule, batch_size=4, resume=None, **options):
 
         def on_validation_epoch_end(self):
             self.log("validated_at", float(self.global_step))
+
+        def on_train_batch_end(self, *args):
+            self.log("step_loss", self.error(torch.arange(16)).mean())
 
         def on_train_epoch_end(self):
             self.log("epoch_loss", self.error(torch.arange(16)).mean())
@@ -64,7 +69,9 @@ def alone(schedule, folder):
 def check_own_scores(checkpoints, name):
     for checkpoint, metrics in checkpoints:
         errors = (X @ saved_weights(checkpoint, name) - Y) ** 2
-        true = {"val_loss": errors.mean(), "epoch_loss": errors.mean(), "val_worst": errors.max()}
+        true = dict.fromkeys(["val_loss", "epoch_loss", "step_loss"], errors.mean()) | {
+            "val_worst": errors.max()
+        }
         for key in true.keys() & metrics.keys():
             assert metrics[key] == pytest.approx(true[key], rel=1e-4), (key, metrics)
 
@@ -139,3 +146,18 @@ def test_a_trial_reports_the_scores_of_lightning_alone_each_with_its_own_weights
             assert all("epoch_loss" in metrics for _, metrics in result.best_checkpoints)
         if on != "train_epoch_end" or "val_check_interval" not in schedule:
             np.testing.assert_allclose(validations(result.best_checkpoints), expected, rtol=1e-4)
+
+
+def test_each_hook_waits_for_what_the_module_logs_in_it_under_lightnings_other_name_too(tmp_path):
+    def trainable(config):
+        from trialhead.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
+
+        hooks = {"step_loss": "train_batch_end", "epoch_loss": "train_epoch_end"}
+        callbacks = [TuneReportCheckpointCallback(name, on=hook) for name, hook in hooks.items()]
+        run({}, 8, package="pytorch_lightning", callbacks=callbacks)
+
+    (result,) = sweep(tmp_path, trainable)
+
+    assert result.error is None
+    check_own_scores(result.best_checkpoints, "checkpoint")
+    assert ["epoch_loss" in metrics for _, metrics in result.best_checkpoints] == [False, False, True] * 5

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,10 +52,17 @@ class ScoreTracker(pl.Callback):
             self._scored = dict(trainer.callback_metrics)
             action(trainer)
 
-        trainer.callbacks.append(_Last(run))
+        # The trainer may be from either of Lightning's two packages, and knows only its own classes.
+        package = type(trainer._callback_connector).__module__.partition(".trainer")[0]
+        trainer.callbacks.append(_last_for(package)(run))
 
 
-class _Last(pl.callbacks.Checkpoint):
+@functools.cache
+def _last_for(package: str) -> type:
+    return type("Last", (_Last, sys.modules[package].callbacks.Checkpoint), {})
+
+
+class _Last:
     """Only a `Checkpoint` is called after the module's `on_train_epoch_end`.
 
     It joins the trainer for one hook, since a lasting one would clash with `enable_checkpointing`.

@@ -66,6 +66,19 @@ class TuneReportCheckpointCallback(ScoreTracker):
         if "train_epoch_end" in self._on:
             self._handle(trainer)
 
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *args: Any) -> None:
+        """The module's hook comes after all callbacks, and may log this step's scores."""
+        if "train_batch_end" not in self._on:
+            return
+        theirs = pl_module.on_train_batch_end
+
+        def then_report(*args: Any) -> None:
+            vars(pl_module).pop("on_train_batch_end", None)
+            theirs(*args)
+            self._handle(trainer)
+
+        pl_module.on_train_batch_end = then_report
+
     def _handle(self, trainer: pl.Trainer) -> None:
         latest = self._chosen({name: value.item() for name, value in trainer.callback_metrics.items()})
         current = self._chosen(self._current_scores(trainer))
@@ -115,5 +128,5 @@ def _hook(name: str) -> Callable[..., None]:
     return hook
 
 
-for _name in set(_HOOKS) - {"validation_end", "train_epoch_end"}:
+for _name in set(_HOOKS) - {"validation_end", "train_epoch_end", "train_batch_end"}:
     setattr(TuneReportCheckpointCallback, f"on_{_name}", _hook(_name))
