@@ -168,7 +168,8 @@ class Moto(Server):
         self.port = free_ports()
 
     def command(self):
-        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        python = os.environ.get("MOTO_PYTHON", sys.executable)  # scripts/test-floors has none of its own.
+        return [python, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
 
 
 class Bucket:
