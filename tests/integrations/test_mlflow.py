@@ -4,9 +4,15 @@ import threading
 import types
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from tests.support.sweeps import events_of
 from trialhead import tune
+from trialhead.air.integrations import mlflow as ours
+from trialhead.air.integrations._mlflow_names import Names
 from trialhead.air.integrations.mlflow import MLflowLoggerCallback, setup_mlflow
+from trialhead.model import events as ev
 from trialhead.worker import session
 from trialhead.worker.messages import Ranks
 
@@ -116,14 +122,116 @@ def test_trials_do_not_wait_for_a_slow_server_and_nothing_is_lost(client, uri, t
     assert sum("metrics" in batch for batch in batches) == 2
 
 
-def test_an_error_from_mlflow_is_raised_by_fit(client, uri, tmp_path, monkeypatch):
-    def refuse(self, *args, **kwargs):
-        raise ConnectionError("the server is gone")
+def sweep(folder, callback, trainable=None, **space):
+    def two_losses(config):
+        for step in (1, 2):
+            tune.report({"loss": config["x"] / step})
 
-    monkeypatch.setattr(type(client), "set_terminated", refuse)
-    run_config = tune.RunConfig(storage_path=tmp_path, callbacks=[MLflowLoggerCallback(uri)], verbose=0)
-    with pytest.raises(ConnectionError, match="the server is gone"):
-        tune.Tuner(lambda config: {"loss": 1}, run_config=run_config).fit()
+    callbacks = [callback] if callback else []
+    run_config = tune.RunConfig(name=folder.name, storage_path=folder, callbacks=callbacks, verbose=0)
+    space = {"x": tune.grid_search([1, 2]), **space}
+    results = tune.Tuner(trainable or two_losses, param_space=space, run_config=run_config).fit()
+    assert results.num_terminated == 2
+    return [note.reason.message for note in events_of(folder / folder.name, ev.Noted)]
+
+
+@pytest.mark.parametrize("call", ["get_experiment_by_name", "create_run", "log_batch", "set_terminated"])
+def test_an_error_is_a_warning_and_a_server_that_is_back_gets_the_rest(
+    client, uri, tmp_path, monkeypatch, capfd, call
+):
+    real, errors = getattr(type(client), call), [ConnectionError("the server is gone")]
+
+    def fail_once(self, *args, **kwargs):
+        if errors and "params" not in kwargs:
+            raise errors.pop()
+        return real(self, *args, **kwargs)
+
+    monkeypatch.setattr(type(client), call, fail_once)
+    (warning,) = sweep(tmp_path, MLflowLoggerCallback(uri, experiment_name=call))
+
+    assert "ConnectionError: the server is gone" in warning and "server is gone" in "".join(
+        capfd.readouterr()
+    )
+    histories = [client.get_metric_history(run.info.run_id, "loss") for run in runs_of(client, call)]
+    assert [sorted(each.value for each in history) for history in histories] == [[0.5, 1], [1, 2]]
+
+
+def test_a_server_that_never_answers_does_not_keep_the_results(client, uri, tmp_path, monkeypatch):
+    over = threading.Event()
+    monkeypatch.setattr(type(client), "__init__", lambda *_: over.wait())
+    monkeypatch.setattr(ours, "_PATIENCE_S", 0.01)
+    (warning,) = sweep(tmp_path, MLflowLoggerCallback(uri))
+    over.set()
+    assert "none succeeded" in warning
+
+
+def test_a_wrong_address_costs_no_result_in_the_driver_or_in_a_trial(client, tmp_path):
+    def trainable(config):
+        setup_mlflow(config, tracking_uri="nosuch://user:hunter2222@store").log_metric("loss", 1)
+        return {"loss": 1}
+
+    warnings = "\n".join(sweep(tmp_path, MLflowLoggerCallback("nosuch://store"), trainable))
+    assert "MLflow failed to start the run" in warnings and "goes on without it" in warnings
+    assert "hunter2222" not in warnings
+
+
+@given(st.lists(st.text("a./_@ é\n", max_size=6) | st.text(max_size=9), unique=True), st.booleans())
+@example(["a@", "a_", "a" * 300, "a" * 301, "a" * 249 + "/b", "a" * 248 + "/.b", "..a", "a/b", "a"], True)
+def test_every_key_gets_a_name_of_its_own_that_mlflow_takes(keys, are_files):
+    from mlflow.utils.validation import _validate_metric, _validate_param
+
+    names = Names(are_files)
+    first = names.of(keys[::2])
+    given = names.of(keys)
+
+    assert given[::2] == first and len(set(given)) == len(keys)
+    assert not (are_files and any(a.startswith(f"{b}/") for a in given for b in given))
+    for name in given:
+        _validate_metric(name, 1, 0, 0), _validate_param(name, "")
+
+
+@pytest.mark.parametrize("store", ["sqlite", "files"])
+def test_keys_that_mlflow_refuses_are_logged_apart(client, uri, tmp_path, monkeypatch, store):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    uri = uri if store == "sqlite" else (tmp_path / "mlruns").as_uri()
+    keys = ["a@1", "a_1", "a#1", "f1//m/09x0r", "/root", "../up", "end/", "b", "b/c", "n" * 300]
+    values = {key: number for number, key in enumerate(keys)}
+
+    callback = MLflowLoggerCallback(uri, experiment_name="names", tags={"/a@": 1})
+    assert sweep(tmp_path, callback, lambda config: {"m": values}, **values) == []
+
+    for run in runs_of(type(client)(uri), "names"):
+        metrics = {name: value for name, value in run.data.metrics.items() if name.startswith(("m/", "m_"))}
+        assert sorted(metrics.values()) == list(range(10)) and len(run.data.params) == 11
+        assert (metrics["m/a_1"], metrics["m/f1/m/09x0r"], run.data.params["root"]) == (1, 3, "4")
+
+
+def test_no_secret_reaches_mlflow_or_the_runs_records(client, tmp_path, monkeypatch):
+    uri, secret = f"file:{tmp_path}/mlflow", "sk-" + "A1b2C3d4"
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "")
+
+    def trainable(config):
+        key = config["llm"]["api_key"]
+        setup_mlflow(
+            config, uri, run_name=f"with {key}", tags={"used": key}, tracking_token="t0ken-" + key[3:]
+        )
+        pathlib.Path("notes.txt").write_text(f"the key is {key}")
+        pathlib.Path("config.pkl").write_bytes(pickle.dumps(config))
+        return {"loss": 1}
+
+    tags = {"password": "pw", "url": f"https://host?k={secret}"}
+    callback = MLflowLoggerCallback(uri, tags=tags, tracking_token="t0ken-Zz9", save_artifact=True)
+    (warning,) = sweep(tmp_path, callback, trainable, llm={"api_key": secret, "max_tokens": 5})
+
+    runs = runs_of(type(client)(uri), tmp_path.name)
+    assert [(run.data.params["llm/api_key"], run.data.params["llm/max_tokens"]) for run in runs] == [
+        ("<hidden>", "5")
+    ] * 4
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    uploaded = b"\n".join(content for path, content in files.items() if tmp_path / "mlflow" in path.parents)
+    assert secret.encode() not in uploaded and b"the key is <hidden>" in uploaded and "config.pkl" in warning
+    assert not [path for path, content in files.items() if b"t0ken-Zz9" in content]
 
 
 def test_setup_mlflow_starts_a_run_named_after_the_trial(client, uri, tmp_path):

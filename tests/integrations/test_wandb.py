@@ -2,12 +2,15 @@ import json
 import pathlib
 import pickle
 import struct
+import sys
 import tempfile
 
 import pytest
 
+from tests.support.sweeps import events_of
 from trialhead import tune
 from trialhead.air.integrations.wandb import WandbLoggerCallback, setup_wandb
+from trialhead.model import events as ev
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +86,59 @@ def test_setup_wandb_starts_a_run_named_after_the_trial(tmp_path):
     records = records_in(result.path)
     assert (records["run"][0].display_name, records["run"][0].run_group) == (result.metrics["name"], "inside")
     assert as_dict(records["history"][0].item)["loss"] == 0.25
+
+
+def test_no_secret_reaches_wandb_and_its_own_key_is_not_in_the_run(tmp_path, monkeypatch):
+    secret, own = "sk-" + "A1b2C3d4", "9f" * 20
+    monkeypatch.setenv("WANDB_API_KEY", "")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--key", secret])
+
+    def trainable(config):
+        key = config["llm"]["api_key"]
+        sys.argv = ["train.py", "--key", key]
+        setup_wandb(config, project="demo", notes=f"with {key}", dir=tmp_path / "inside").finish()
+        with tempfile.TemporaryDirectory() as folder:
+            pathlib.Path(folder, "notes.txt").write_text(f"the key is {key}")
+            pathlib.Path(folder, "config.pkl").write_bytes(pickle.dumps(config))
+            tune.report({"used": [key], "all": config}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    callback = WandbLoggerCallback(
+        "demo", api_key=own, log_config=True, upload_checkpoints=True, tags=[secret]
+    )
+    run_config = tune.RunConfig(name="run", storage_path=tmp_path, callbacks=[callback], verbose=0)
+    space = {"llm": {"api_key": secret, "max_tokens": 5}}
+    (result,) = tune.Tuner(trainable, param_space=space, run_config=run_config).fit()
+
+    for folder in (result.path, tmp_path / "inside"):
+        config = as_dict(records_in(folder)["run"][0].config.update)
+        assert config["llm"] == {"api_key": "<hidden>", "max_tokens": 5}
+    assert [entry.path for entry in records_in(result.path)["artifact"][0].manifest.contents] == ["notes.txt"]
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with_secret = {str(path.relative_to(tmp_path)) for path, it in files.items() if secret.encode() in it}
+    assert all("/checkpoint_0" in path for path in with_secret), with_secret  # The user's own files.
+    assert not [path for path, content in files.items() if own.encode() in content]
+
+
+@pytest.mark.parametrize("call", ["init", "log", "log_artifact", "finish"])
+def test_an_error_of_wandbs_is_a_warning(tmp_path, monkeypatch, call):
+    import wandb
+
+    def refuse(*args, **kwargs):
+        raise wandb.errors.CommError("the server is gone")
+
+    def trainable(config):
+        with tempfile.TemporaryDirectory() as folder:
+            pathlib.Path(folder, "weights").touch()
+            tune.report({"loss": 1}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    callbacks = [WandbLoggerCallback("demo", upload_checkpoints=True)]
+    run_config = tune.RunConfig(name="run", storage_path=tmp_path, callbacks=callbacks, verbose=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(wandb if call == "init" else wandb.Run, call, refuse)
+        (result,) = tune.Tuner(trainable, run_config=run_config).fit()
+
+    (note,) = events_of(tmp_path / "run", ev.Noted)
+    assert result.metrics["loss"] == 1 and "CommError: the server is gone" in note.reason.message
 
 
 def test_a_project_is_needed_and_the_key_is_not_stored():

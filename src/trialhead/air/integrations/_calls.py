@@ -2,36 +2,66 @@
 
 from __future__ import annotations
 
+import math
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    """Its function returns False if it had nothing to send, which says nothing of the server."""
+
+    function: Callable[[], Any]
+    on_error: Callable[[BaseException], None]
+    is_upload: bool = False
 
 
 class BackgroundCalls:
-    """What a call raises is raised from the next `add`, or from `finish`."""
-
     def __init__(self, name: str) -> None:
-        self._thread = ThreadPoolExecutor(1, name)
-        self._calls: deque[Future[Any]] = deque()
+        self._calls: deque[Call] = deque()  # The first is being made.
+        self._changed = threading.Condition()
+        self._answered_at = 0.0
+        self._is_closed = False
+        # A daemon, so that a server which never answers can't keep the program from ending.
+        threading.Thread(target=self._work, name=name, daemon=True).start()
 
-    def add(self, function: Callable[..., Any], *args: Any) -> None:
-        self._calls.append(self._thread.submit(function, *args))
-        while self._calls and self._calls[0].done():
-            self._calls.popleft().result()
+    def add(self, call: Call) -> None:
+        with self._changed:
+            self._calls.append(call)
+            self._changed.notify_all()
 
-    def finish(self, last: Callable[[], Any], timeout: float | None = None) -> int:
-        """Make one more call, wait for all, and return how many ran out of time.
+    def finish(self, timeout: float, patience: float) -> int:
+        """Waits for the calls, and returns how many it gave up on.
 
-        It gives up at the first error, as each later call to a server that is gone could take minutes.
+        Unless an upload is going on, it gives up after `patience` seconds without a call that succeeded.
         """
-        calls = [*self._calls, self._thread.submit(last)]
-        self._calls.clear()
-        try:
-            done, unfinished = wait(calls, timeout, FIRST_EXCEPTION)
-        finally:
-            self._thread.shutdown(wait=False, cancel_futures=True)
-        for call in calls:
-            if call in done:
-                call.result()
-        return len(unfinished)
+        with self._changed:
+            began = time.monotonic()
+            try:
+                while self._calls:
+                    hope = math.inf if self._calls[0].is_upload else max(began, self._answered_at) + patience
+                    if (left := min(began + timeout, hope) - time.monotonic()) <= 0:
+                        break
+                    self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                return len(self._calls)
+            finally:
+                self._is_closed = True
+                self._changed.notify_all()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._calls or self._is_closed)
+                if self._is_closed:
+                    return
+                call = self._calls[0]
+            try:
+                if call.function() is not False:
+                    self._answered_at = time.monotonic()
+            except BaseException as error:
+                call.on_error(error)
+            with self._changed:
+                self._calls.popleft()
+                self._changed.notify_all()

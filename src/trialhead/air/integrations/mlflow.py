@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
+import tempfile
 import time
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trialhead.air.integrations._calls import BackgroundCalls
-from trialhead.air.integrations._shared import Inert, check_installed, current_launch, is_restart
+from trialhead.air.integrations._mlflow_names import Names
+from trialhead.air.integrations._shared import (
+    Inert,
+    check_installed,
+    copy_without_secrets,
+    current_launch,
+    go_on_without,
+    holds_secret,
+    is_restart,
+)
+from trialhead.air.integrations._tracker import TrackerCallback
+from trialhead.model.secrets import Secrets
 from trialhead.model.values import flatten
-from trialhead.tune.logger import LoggerCallback
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial
@@ -22,13 +32,30 @@ __all__ = ["MLflowLoggerCallback", "setup_mlflow"]
 
 _TRIAL_TAG = "trialhead_trial"
 _MAX_PARAM_CHARS = 6000
+_PATIENCE_S = 120.0
 
 
-class MLflowLoggerCallback(LoggerCallback):
+@dataclass
+class _Run:
+    """A trial's run in MLflow, and what that still lacks."""
+
+    name: str
+    key: str
+    experiment: str
+    may_exist: bool
+    tags: dict[str, str]
+    params: dict[str, str] = field(default_factory=dict)
+    unsent: deque[tuple[str, float, int, int]] = field(default_factory=deque)
+    refused: list[Any] = field(default_factory=list)  # Sent once more when the trial ends.
+    id: str | None = None
+
+
+class MLflowLoggerCallback(TrackerCallback):
     """Makes one MLflow run for each trial, with its config and every number that it reports.
 
     MLflow is called from one background thread, so that trials don't wait for it. A trial that is retried,
-    resumed or restored goes on in the same MLflow run.
+    resumed or restored goes on in the same MLflow run. An error of MLflow's is a warning, and the sweep goes
+    on. The config's secrets are hidden.
 
     Args:
         tracking_uri: Where MLflow keeps its runs. The default is MLflow's own.
@@ -40,6 +67,8 @@ class MLflowLoggerCallback(LoggerCallback):
         save_artifact: Upload each trial's folder when it ends.
         log_params_on_trial_end: Log the last config and not the first, for schedulers that change it.
     """
+
+    _tracker = "MLflow"
 
     def __init__(
         self,
@@ -61,103 +90,152 @@ class MLflowLoggerCallback(LoggerCallback):
         self.tags = dict(tags or {})
         self.save_artifact, self.log_params_on_trial_end = save_artifact, log_params_on_trial_end
         self._token = tracking_token
-        self._client: Any = None
-        self._experiment_id: str | None = None
-        self._calls: BackgroundCalls | None = None
-        self._unsent: dict[str, deque[Any]] = {}  # The metrics of each trial that has started.
-        self._runs: dict[str, str] = {}  # Used on the calls' thread only.
 
-    def __getstate__(self) -> dict[str, Any]:
-        left_out = dict.fromkeys(("_token", "_client", "_experiment_id", "_calls"))
-        return vars(self) | left_out | {"_unsent": {}, "_runs": {}}
+    def _of_one_fit(self) -> dict[str, Any]:
+        own = {"_client": None, "_experiment_id": None, "_runs": {}, "_names": None}
+        return super()._of_one_fit() | own
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
-        from mlflow import MlflowClient
+        import mlflow
 
-        _use_token(self._token)
-        self._client, self._experiment_id = MlflowClient(self.tracking_uri, self.registry_uri), None
-        self._calls = BackgroundCalls("trialhead-mlflow")
+        super().setup()
+        self._client: Any
+        self._experiment_id: str | None
+        self._runs: dict[str, _Run]  # Of the trials that have started and not ended.
+        self._are_files = _keeps_files(self.tracking_uri or mlflow.get_tracking_uri())
+        self.set_state({"metrics": {}, "params": {}})
+        _use_token(self._token, self._secrets)
+
+    def get_state(self) -> dict[str, Any] | None:
+        """The names that differ from their keys, so that a restore gives a key the name that it had."""
+        names = getattr(self, "_names", None) or {}
+        changed = {kind: {k: v for k, v in it.given.items() if k != v} for kind, it in names.items()}
+        return changed if any(changed.values()) else None
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._names = {kind: Names(self._are_files, state.get(kind)) for kind in ("metrics", "params")}
 
     def log_trial_start(self, trial: Trial) -> None:
-        if trial.trial_id in self._unsent:
+        params = _texts(trial.config, self._secrets, self._names["params"])  # And its secrets are learnt.
+        if trial.trial_id in self._runs:
             return
-        if self._experiment_id is None:  # Waited for, so that a wrong address or token stops the run at once.
-            self._experiment_id = _experiment(
-                self._client, None, self.experiment_name, default=trial._run.name
-            )
         created = trial._run.state.created
         key = f"{created.run_id if created else ''}/{trial.trial_id}"
-        params = [] if self.log_params_on_trial_end else _params(trial.config)
-        self._unsent[trial.trial_id] = deque()
-        self._later(self._start, trial.trial_id, str(trial), key, is_restart(trial), params)
+        name, tags = (
+            self._secrets.redact(str(trial)),
+            _texts(self.tags, self._secrets, Names(self._are_files)),
+        )
+        tags |= {"trial_name": name, _TRIAL_TAG: key}
+        run = self._runs[trial.trial_id] = _Run(name, key, trial._run.name, is_restart(trial), tags)
+        run.params = {} if self.log_params_on_trial_end else params
+        self._later("start the run", trial, self._start, run)
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
-        from mlflow.entities import Metric
-
-        step = int(result.get("timesteps_total") or result["training_iteration"])
-        now, unsent = int(time.time() * 1000), self._unsent[trial.trial_id]
-        reported = flatten({key: value for key, value in result.items() if key != "config"})
-        unsent.extend(
-            Metric(_name(key), float(value), now, step)
+        steps = (result.get("timesteps_total"), result.get("training_iteration"))
+        step = next((int(it) for it in steps if isinstance(it, int | float) and 0 < it < 2**63), 0)
+        reported = flatten(self._secrets.redact_values({k: v for k, v in result.items() if k != "config"}))
+        numbers = {
+            self._secrets.redact(str(key)): float(value)
             for key, value in reported.items()
             if isinstance(value, int | float) and not str(key).startswith("config/")
-        )
-        self._later(self._send, trial.trial_id, unsent)
+        }
+        now, run = int(time.time() * 1000), self._runs[trial.trial_id]
+        named = zip(self._names["metrics"].of(numbers), numbers.values(), strict=True)
+        run.unsent.extend((name, value, now, step) for name, value in named)
+        self._later("log a result", trial, self._send, run)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        self.log_trial_start(trial)  # It may never have started, or have been paused before a restore.
-        del self._unsent[trial.trial_id]
-        params = _params(trial.config) if self.log_params_on_trial_end else []
-        self._later(self._end, trial.trial_id, params, trial.local_path, "FAILED" if failed else "FINISHED")
+        with self._guarded("end the run", trial):
+            self.log_trial_start(trial)  # It may never have started, or have been paused before a restore.
+            run = self._runs.pop(trial.trial_id)
+            last = self.log_params_on_trial_end
+            params = _texts(trial.config, self._secrets, self._names["params"]) if last else {}
+            self._later("log the rest", trial, self._catch_up, run, params)
+            if self.save_artifact:
+                self._later("upload the files", trial, self._upload, run, trial.local_path, is_upload=True)
+            self._later("end the run", trial, self._end, run, "FAILED" if failed else "FINISHED")
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        self._unsent.clear()
-        if self._calls:
-            self._calls.finish(self._end_interrupted)
+        while self._calls and self._runs:
+            run = self._runs.popitem()[1]
+            self._later("log the rest", run.name, self._catch_up, run, {})
+            self._later("end the run", run.name, self._end, run, "KILLED")
+        self._finish(f"none succeeded for {_PATIENCE_S:g} s after the sweep ended.", patience=_PATIENCE_S)
 
-    def _later(self, function: Any, *args: Any) -> None:
-        if self._calls is None:
-            raise RuntimeError("Call setup() before the callback's other methods, as a Tuner does.")
-        self._calls.add(function, *args)
+    def _start(self, run: _Run) -> None:
+        from mlflow import MlflowClient
 
-    def _start(self, trial_id: str, name: str, key: str, restarted: bool, params: list[Any]) -> None:
-        query = f"tags.{_TRIAL_TAG} = '{key}'"
-        if restarted and (earlier := self._client.search_runs([self._experiment_id], query)):
-            run = earlier[0]
-            self._client.update_run(run.info.run_id, status="RUNNING")
+        self._client = self._client or MlflowClient(self.tracking_uri, self.registry_uri)
+        if self._experiment_id is None:
+            self._experiment_id = _experiment(self._client, None, self.experiment_name, run.experiment)
+        may_exist, run.may_exist = run.may_exist, True  # A call that fails may still have made it.
+        query = f"tags.{_TRIAL_TAG} = '{run.key}'"
+        if may_exist and (earlier := self._client.search_runs([self._experiment_id], query)):
+            made = earlier[0]
+            self._client.update_run(made.info.run_id, status="RUNNING")
         else:
-            tags = {tag: str(value) for tag, value in self.tags.items()}
-            tags |= {"trial_name": name, _TRIAL_TAG: key}
-            run = self._client.create_run(self._experiment_id, tags=tags, run_name=name)
-        self._runs[trial_id] = run.info.run_id
-        if params and not run.data.params:  # MLflow refuses a second value, as after PBT's changes.
-            self._client.log_batch(run.info.run_id, params=params)
+            made = self._client.create_run(self._experiment_id, tags=run.tags, run_name=run.name)
+        run.id = made.info.run_id
+        if made.data.params:  # MLflow refuses a second value, as after PBT's changes.
+            run.params = {}
+        self._send_params(run)
 
-    def _send(self, trial_id: str, unsent: deque[Any]) -> None:
+    def _send_params(self, run: _Run) -> None:
+        if run.params:
+            _log_params(self._client, run.id, run.params)
+            run.params = {}
+
+    def _send(self, run: _Run) -> bool:
         """All that has piled up goes in one call, so a slow server catches up."""
-        metrics = [unsent.popleft() for _ in range(len(unsent))]
-        if metrics and trial_id in self._runs:
-            self._client.log_batch(self._runs[trial_id], metrics=metrics)
+        from mlflow.entities import Metric
 
-    def _end(self, trial_id: str, params: list[Any], folder: str, status: str) -> None:
-        if (run_id := self._runs.pop(trial_id, None)) is None:
-            return
-        if params:
-            self._client.log_batch(run_id, params=params)
-        if self.save_artifact:
-            self._upload(run_id, folder)
-        self._client.set_terminated(run_id, status)
+        if run.id is None or not run.unsent:
+            return False
+        metrics = [Metric(*run.unsent.popleft()) for _ in range(len(run.unsent))]
+        try:
+            self._client.log_batch(run.id, metrics=metrics)
+        except Exception:
+            run.refused += metrics
+            raise
+        return True
 
-    def _upload(self, run_id: str, folder: str) -> None:
+    def _catch_up(self, run: _Run, params: dict[str, str]) -> bool:
+        """A server that was away gets what it missed."""
+        run.params |= params
+        lacks = bool(run.id is None or run.params or run.unsent or run.refused)
+        if run.id is None:
+            self._start(run)
+        self._send(run)
+        if run.refused:
+            self._client.log_batch(run.id, metrics=run.refused)
+        self._send_params(run)
+        return lacks
+
+    def _upload(self, run: _Run, folder: str) -> bool:
+        if run.id is None:
+            return False
         for parent, _, names in os.walk(folder):
-            target = None if parent == folder else os.path.relpath(parent, folder)
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # Retention may delete a checkpoint meanwhile.
-                    self._client.log_artifact(run_id, os.path.join(parent, name), target)
+                    self._upload_file(run, os.path.join(parent, name), folder)
+        return True
 
-    def _end_interrupted(self) -> None:
-        while self._runs:
-            self._client.set_terminated(self._runs.popitem()[1], "KILLED")
+    def _upload_file(self, run: _Run, path: str, folder: str) -> None:
+        relative = os.path.relpath(path, folder)
+        target, name = os.path.split(relative)
+        if not holds_secret(path, self._secrets):
+            self._client.log_artifact(run.id, path, target or None)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            if copy_without_secrets(path, os.path.join(scratch, name), self._secrets):
+                self._client.log_artifact(run.id, os.path.join(scratch, name), target or None)
+            else:
+                self._warn_of_withheld(name)
+
+    def _end(self, run: _Run, status: str) -> bool:
+        if run.id is not None:
+            self._client.set_terminated(run.id, status)
+        return run.id is not None
 
 
 def setup_mlflow(
@@ -176,7 +254,8 @@ def setup_mlflow(
     """Start an MLflow run inside a trial or training loop, log `config`, and return the `mlflow` module.
 
     Without an experiment, one named after the run is used, and made if need be. With `rank_zero_only`, the
-    other ranks get an object that takes every call and logs nothing.
+    other ranks get an object that takes every call and logs nothing. So does a trial whose run MLflow fails
+    to start, with a warning. The config's secrets are hidden.
     """
     check_installed("mlflow", "setup_mlflow")
     launch = current_launch()
@@ -184,21 +263,34 @@ def setup_mlflow(
         return Inert()
     import mlflow
 
-    _use_token(tracking_token)
-    mlflow.end_run()  # A reused worker may have the last trial's still open.
+    secrets = Secrets()
+    _use_token(tracking_token, secrets)
+    with contextlib.suppress(Exception):  # A reused worker may have the last trial's still open.
+        mlflow.end_run()
     if tracking_uri:
         mlflow.set_tracking_uri(tracking_uri)
     if registry_uri:
         mlflow.set_registry_uri(registry_uri)
-    client = mlflow.MlflowClient()
-    default = launch.run_name if launch else "Default"
-    experiment_id = _experiment(
-        client, experiment_id, experiment_name, default, create_experiment_if_not_exists, artifact_location
-    )
-    mlflow.set_experiment(experiment_id=experiment_id)
-    run = mlflow.start_run(run_name=run_name or (launch.job_name if launch else None), tags=dict(tags or {}))
-    client.log_batch(run.info.run_id, params=_params(config or {}))
+    are_files = _keeps_files(mlflow.get_tracking_uri())
+    params, tags = (_texts(it or {}, secrets, Names(are_files)) for it in (config, tags))
+    name = secrets.redact(run_name or (launch.job_name if launch else ""))
+    try:
+        client = mlflow.MlflowClient()
+        default, create = launch.run_name if launch else "Default", create_experiment_if_not_exists
+        experiment_id = _experiment(
+            client, experiment_id, experiment_name, default, create, artifact_location
+        )
+        mlflow.set_experiment(experiment_id=experiment_id)
+        _log_params(client, mlflow.start_run(run_name=name or None, tags=tags).info.run_id, params)
+    except _NoSuchExperimentError:
+        raise
+    except Exception as error:
+        return go_on_without("MLflow", error, secrets)
     return mlflow
+
+
+class _NoSuchExperimentError(ValueError):
+    pass
 
 
 def _experiment(
@@ -217,7 +309,7 @@ def _experiment(
         return str(client.get_experiment(given_id).experiment_id)
     found = client.get_experiment_by_name(name or default)
     if found is None and name and not create:
-        raise ValueError(
+        raise _NoSuchExperimentError(
             f"MLflow has no experiment named {name!r}. Pass create_experiment_if_not_exists=True."
         )
     if found is None:
@@ -229,18 +321,29 @@ def _experiment(
     return str(found.experiment_id)
 
 
-def _params(config: Mapping[str, Any]) -> list[Any]:
+def _texts(values: Mapping[Any, Any], secrets: Secrets, names: Names) -> dict[str, str]:
+    """Params or tags as MLflow takes them, without secrets."""
+    texts = {
+        secrets.redact(str(key)): secrets.redact(str(value))[:_MAX_PARAM_CHARS]
+        for key, value in flatten(secrets.hide(dict(values))).items()
+    }
+    storable = (text.replace("\0", "\\0").encode(errors="replace").decode() for text in texts.values())
+    return dict(zip(names.of(texts), storable, strict=True))
+
+
+def _log_params(client: Any, run_id: str | None, params: dict[str, str]) -> None:
     from mlflow.entities import Param
 
-    params = {_name(key): str(value)[:_MAX_PARAM_CHARS] for key, value in flatten(config).items()}
-    return [Param(name, value) for name, value in params.items()]
+    client.log_batch(run_id, params=[Param(name, value) for name, value in params.items()])
 
 
-def _name(key: Any) -> str:
-    """MLflow refuses a whole batch over one name such as "acc@5"."""
-    return re.sub(r"[^/\w.\- ]", "_", str(key))
+def _keeps_files(uri: object) -> bool:
+    return str(uri).startswith("file:") or (":" not in str(uri) and str(uri) != "databricks")
 
 
-def _use_token(token: str | None) -> None:
+def _use_token(token: str | None, secrets: Secrets) -> None:
     if token:
         os.environ["MLFLOW_TRACKING_TOKEN"] = token  # MLflow reads it nowhere else.
+    secrets.hide(
+        {name: os.environ.get(name) for name in ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")}
+    )

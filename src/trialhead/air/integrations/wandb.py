@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import os
 import pathlib
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trialhead.air.integrations._calls import BackgroundCalls
-from trialhead.air.integrations._shared import Inert, check_installed, current_launch, is_restart
+from trialhead.air.integrations._shared import (
+    Inert,
+    check_installed,
+    copy_without_secrets,
+    current_launch,
+    go_on_without,
+    holds_secret,
+    is_restart,
+)
+from trialhead.air.integrations._tracker import TrackerCallback
 from trialhead.model.capture import capture, short_repr
-from trialhead.model.values import flatten
-from trialhead.tune.logger import LoggerCallback
+from trialhead.model.secrets import Secrets
+from trialhead.model.values import SCALARS, Array, Opaque, flatten
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial
@@ -30,11 +40,12 @@ _NOT_METRICS = (
 )
 
 
-class WandbLoggerCallback(LoggerCallback):
+class WandbLoggerCallback(TrackerCallback):
     """Makes one W&B run for each trial, with its config and what it reports.
 
     W&B is called from one background thread, so that trials don't wait for it. A trial that is retried,
-    resumed or restored keeps its W&B run id.
+    resumed or restored keeps its W&B run id. An error of W&B's is a warning, and the sweep goes on. The
+    config's secrets are hidden.
 
     Args:
         project: The W&B project. The default is `WANDB_PROJECT_NAME` or `WANDB_PROJECT`.
@@ -48,6 +59,8 @@ class WandbLoggerCallback(LoggerCallback):
         upload_timeout: Seconds to wait for W&B when the run ends.
         kwargs: Passed to `wandb.init`.
     """
+
+    _tracker = "W&B"
 
     def __init__(
         self,
@@ -78,15 +91,14 @@ class WandbLoggerCallback(LoggerCallback):
         self.log_config, self.upload_checkpoints = log_config, upload_checkpoints or save_checkpoints
         self.api_key_file, self.upload_timeout, self.kwargs = api_key_file, upload_timeout, kwargs
         self._api_key = api_key
-        self._calls: BackgroundCalls | None = None
-        self._runs: dict[str, Any] = {}  # Used on their thread only.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_api_key": None, "_calls": None, "_runs": {}}
+    def _of_one_fit(self) -> dict[str, Any]:
+        return super()._of_one_fit() | {"_runs": {}}
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
-        _use_key(self._api_key, self.api_key_file)
-        self._calls = BackgroundCalls("trialhead-wandb")
+        super().setup()
+        self._runs: dict[str, Any]  # Used on the calls' thread only.
+        _use_key(self._api_key, self.api_key_file, self._secrets)
 
     def log_trial_start(self, trial: Trial) -> None:
         created = trial._run.state.created
@@ -102,38 +114,33 @@ class WandbLoggerCallback(LoggerCallback):
             "reinit": "create_new",
             "settings": {"console": "off", "silent": True},  # The driver's output is no trial's.
         }
-        self._later(self._start, trial.trial_id, arguments | self.kwargs)
+        arguments = _without_secrets(arguments | self.kwargs, self._secrets)
+        self._later("start the run", trial, self._start, trial.trial_id, arguments)
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         left_out = [*_NOT_METRICS, *self.excludes, "config"]
         logged = {key: value for key, value in flatten(result).items() if not _is_among(key, left_out)}
         if self.log_config:
             logged |= flatten({"config": self._plain_config(trial.config)})
-        self._later(self._log, trial.trial_id, logged)
+        logged = _shown(self._secrets.redact_values(logged), self._secrets)
+        self._later("log a result", trial, self._log, trial.trial_id, logged)
 
     def log_trial_save(self, trial: Trial) -> None:
-        if not self.upload_checkpoints or trial.checkpoint is None:
-            return
-        # Copied now, since retention may delete it before the thread gets to it.
-        self._later(self._upload, trial.trial_id, trial.checkpoint.to_directory())
+        if self.upload_checkpoints and trial.checkpoint is not None:
+            folder = trial.checkpoint.to_directory()  # Now, since retention may delete it meanwhile.
+            self._later("upload a checkpoint", trial, self._upload, trial.trial_id, folder)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        self._later(self._finish, trial.trial_id, int(failed))
+        self._later("end the run", trial, self._end, trial.trial_id, int(failed))
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        if self._calls and (unfinished := self._calls.finish(self._finish_interrupted, self.upload_timeout)):
-            raise TimeoutError(
-                f"W&B had {unfinished} calls left after upload_timeout={self.upload_timeout} s. "
-                "The run's own folder has all results. Raise upload_timeout, or pass mode='offline'."
-            )
+        for trial in trials if self._calls else ():
+            self._later("end the run", trial, self._end, trial.trial_id, 255)  # W&B shows this as killed.
+        advice = f"upload_timeout={self.upload_timeout} s has passed. Raise it, or pass mode='offline'."
+        self._finish(advice, timeout=self.upload_timeout)
 
     def _plain_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(capture(_without(config, self.excludes), short_repr))
-
-    def _later(self, function: Any, *args: Any) -> None:
-        if self._calls is None:
-            raise RuntimeError("Call setup() before the callback's other methods, as a Tuner does.")
-        self._calls.add(function, *args)
+        return _plain(_without(self._secrets.hide(dict(config)), self.excludes), self._secrets)
 
     def _start(self, trial_id: str, arguments: dict[str, Any]) -> None:
         import wandb
@@ -148,23 +155,20 @@ class WandbLoggerCallback(LoggerCallback):
             self._runs[trial_id].log(values)
 
     def _upload(self, trial_id: str, folder: str) -> None:
-        import shutil
-
         try:
-            if trial_id in self._runs:
-                self._runs[trial_id].log_artifact(
-                    folder, name=f"checkpoint_{self._runs[trial_id].id}", type="model"
-                )
+            if (run := self._runs.get(trial_id)) is None:
+                return
+            for file in [str(path) for path in pathlib.Path(folder).rglob("*") if path.is_file()]:
+                if holds_secret(file, self._secrets) and not copy_without_secrets(file, file, self._secrets):
+                    os.remove(file)
+                    self._warn_of_withheld(os.path.basename(file))
+            run.log_artifact(folder, name=f"checkpoint_{run.id}", type="model")
         finally:
             shutil.rmtree(folder)  # W&B has staged a copy of its own.
 
-    def _finish(self, trial_id: str, exit_code: int) -> None:
+    def _end(self, trial_id: str, exit_code: int) -> None:
         if trial_id in self._runs:
             self._runs.pop(trial_id).finish(exit_code)
-
-    def _finish_interrupted(self) -> None:
-        for trial_id in list(self._runs):
-            self._finish(trial_id, 255)  # W&B shows this as killed.
 
 
 def setup_wandb(
@@ -177,7 +181,8 @@ def setup_wandb(
     """Start a W&B run inside a trial or training loop, and return it. `kwargs` go to `wandb.init`.
 
     It is named after the trial, in a group named after the run. With `rank_zero_only`, the other ranks get
-    an object that takes every call and logs nothing.
+    an object that takes every call and logs nothing. So does a trial whose run W&B fails to start, with a
+    warning. The config's secrets are hidden.
     """
     check_installed("wandb", "setup_wandb")
     launch = current_launch()
@@ -185,15 +190,54 @@ def setup_wandb(
         return Inert()
     import wandb
 
-    _use_key(api_key, api_key_file)
+    secrets = Secrets()
+    _use_key(api_key, api_key_file, secrets)
     arguments = {
         "name": launch.job_name if launch else None,
         "group": os.environ.get("WANDB_GROUP_NAME") or (launch.run_name if launch else None),
         "project": os.environ.get("WANDB_PROJECT_NAME"),
-        "config": capture(dict(config or {}), short_repr),
+        "config": _plain(dict(config or {}), secrets),
         "reinit": "finish_previous",
     }
-    return wandb.init(**arguments | kwargs)
+    try:
+        return wandb.init(**_without_secrets(arguments | kwargs, secrets))
+    except (wandb.Error, OSError) as error:
+        return go_on_without("W&B", error, secrets)
+
+
+def _plain(config: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    return dict(_shown(capture(secrets.hide(config), short_repr), secrets))
+
+
+def _shown(value: Any, secrets: Secrets) -> Any:
+    """With text in place of our stand-ins, and of an object that would print a secret."""
+    if isinstance(value, dict):
+        return {_shown(key, secrets): _shown(item, secrets) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_shown(item, secrets) for item in value]
+    if isinstance(value, Array):
+        return value.items
+    if isinstance(value, (str, Opaque)):
+        return secrets.redact(str(value))
+    if secrets.texts and type(value) not in SCALARS and secrets.redact(text := str(value)) != text:
+        return secrets.redact(text)
+    return value
+
+
+def _without_secrets(arguments: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    """The arguments of `wandb.init`, with secrets hidden in those that W&B stores."""
+    config = arguments["config"]
+    if config is not None and not isinstance(config, str):  # Text names a file.
+        arguments["config"] = _plain(dict(config) if isinstance(config, Mapping) else vars(config), secrets)
+    for name in arguments.keys() & {"name", "group", "job_type", "notes", "tags"}:
+        arguments[name] = _shown(arguments[name], secrets)
+    if secrets.hide(sys.argv) != sys.argv:  # W&B's metadata has the command line.
+        given = arguments.get("settings") or {}
+        given = (
+            given if isinstance(given, Mapping) else {it: getattr(given, it) for it in given.model_fields_set}
+        )
+        arguments["settings"] = {**given, "x_disable_meta": True, "disable_job_creation": True}
+    return arguments
 
 
 def _is_among(key: Any, names: Sequence[str]) -> bool:
@@ -208,10 +252,11 @@ def _without(config: Mapping[str, Any], excludes: Sequence[str], parent: str = "
     }
 
 
-def _use_key(api_key: str | None, api_key_file: str | None) -> None:
+def _use_key(api_key: str | None, api_key_file: str | None, secrets: Secrets) -> None:
     if api_key and api_key_file:
         raise ValueError("Give W&B's api_key or api_key_file, not both.")
     if api_key_file:
         api_key = pathlib.Path(api_key_file).expanduser().read_text(encoding="utf-8-sig").strip()
     if api_key:
         os.environ["WANDB_API_KEY"] = api_key
+    secrets.hide({"api_key": os.environ.get("WANDB_API_KEY")})
