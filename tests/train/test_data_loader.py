@@ -195,6 +195,21 @@ def test_batches_of_one_row_repeat_as_few_as_they_must_and_the_run_says_so(tmp_p
     assert "loader-repeats-rows" in repr(events_of(tmp_path / "run", ev.Noted))
 
 
+def test_a_pass_that_rank_zero_breaks_off_hangs_no_other_rank_and_is_named(tmp_path):
+    def loop():
+        loader = prepare_data_loader(data.DataLoader(range(80_000), 4000, shuffle=True))
+        return [len(read(itertools.islice(loader, None if rank() else 2))) for _ in range(2)]
+
+    assert on_ranks(tmp_path, loop, 2) == [[2, 2], [10, 10]]
+    assert "loader-passes-differ" in repr(events_of(tmp_path / "run", ev.Noted))
+
+
+def test_the_recorded_seed_still_gives_a_workers_draws(tmp_path):
+    result = fit(tmp_path, lambda: torch.rand(3).tolist(), 1, TorchTrainer)
+    generator = torch.Generator().manual_seed(events_of(result.path, ev.AttemptStarted)[0].seed)
+    assert result.return_value == torch.rand(3, generator=generator).tolist()
+
+
 def test_rank_zero_stays_until_its_order_is_read_or_the_readers_have_ended(tmp_path):
     def loop():
         loader = prepare_data_loader(data.DataLoader(range(8), 2, shuffle=True))

@@ -92,7 +92,7 @@ class MLflowLoggerCallback(TrackerCallback):
         self._token = tracking_token
 
     def _of_one_fit(self) -> dict[str, Any]:
-        own = {"_client": None, "_experiment_id": None, "_runs": {}, "_names": None}
+        own: dict[str, Any] = {"_client": None, "_experiment_id": None, "_runs": {}, "_names": None}
         return super()._of_one_fit() | own
 
     def setup(self, *args: Any, **kwargs: Any) -> None:

@@ -87,8 +87,7 @@ class TorchConfig(BackendConfig):
         )
         # No rank may end while another is still connecting to it.
         session.collective("start-up", everyone=True)
-        if session.launch.seed is None:
-            mark_unseeded()
+        mark_unseeded()
         with delivering(ranks.world_rank):
             yield
 

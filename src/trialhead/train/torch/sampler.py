@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +21,13 @@ from trialhead.worker.failures import PACKAGE_DIR
 from trialhead.worker.session import Session
 
 PART_ROWS = 16_384  # For each rank. An order is drawn and sent in parts, since it may be endless.
+MAX_STEPS_AHEAD = 10**6
 _LIBRARIES = (PACKAGE_DIR, os.path.dirname(torch.__file__) + os.sep)
+_PASSES_DIFFER = (
+    "Rank 0 left a pass over a data loader early, and another rank read that pass to its end. The ranks "
+    "share an order by counting passes, so make each pass on all of them, or call "
+    "loader.sampler.set_epoch(epoch) before each epoch."
+)
 
 
 def with_shared_sampler(loader: data.DataLoader[Any], session: Session) -> data.DataLoader[Any]:
@@ -154,6 +161,7 @@ class _Share:
         self.epochs = next((it for it in hooks if isinstance(it, _Epochs)), None) or _Epochs(samplers)
         self._peek_calls = 1 + loader.num_workers * (loader.prefetch_factor or 0)
         self._last: _Pass | None = None
+        self._broke_off = False  # Whether the last pass was left before its end.
         self._sent = itertools.count()
         self._mailbox: Mailbox | None = None
         if self.ranks > 1 and not self.is_sequential:
@@ -177,10 +185,15 @@ class _Share:
         if self.is_split or (self.ranks == 1 and epoch is None):
             yield from self.source
             return
-        for part in self._parts(epoch):
+        parts: Iterable[list[Batch]] = self._parts(epoch, self._broke_off)
+        self._broke_off = True
+        if self._mailbox and 0 < operator.length_hint(self.source) <= MAX_STEPS_AHEAD * self.ranks:
+            parts = list(parts)  # So that no rank waits for a part, should rank 0 leave the loop early.
+        for part in parts:
             yield from part if self._is_lists else (row for (row,) in part)
+        self._broke_off = False
 
-    def _parts(self, epoch: int | None) -> Iterator[list[Batch]]:
+    def _parts(self, epoch: int | None, broke_off: bool) -> Iterator[list[Batch]]:
         rank, steps, mailbox = self.session.launch.ranks.world_rank, self._steps(), self._mailbox
         number = next(self._sent)
         for index in itertools.count():
@@ -189,11 +202,14 @@ class _Share:
             mine = [step[rank] for step in part]
             if mailbox and rank == 0:
                 for other in range(1, self.ranks):
-                    mailbox.send(other, f"{number}/{index}", (epoch, [it[other] for it in part], is_last))
+                    share = [step[other] for step in part]
+                    mailbox.send(other, f"{number}/{index}", (epoch, broke_off, share, is_last))
             elif mailbox:
-                theirs, mine, is_last = mailbox.receive(f"{number}/{index}")
-                while epoch is not None and (theirs is None or theirs < epoch):  # Rank 0 made that one alone.
-                    theirs, mine, is_last = mailbox.receive(f"{(number := next(self._sent))}/0")
+                at, has_broken_off, mine, is_last = mailbox.receive(f"{number}/{index}")
+                while epoch is not None and (at is None or at < epoch):  # Rank 0 made that pass alone.
+                    at, _, mine, is_last = mailbox.receive(f"{(number := next(self._sent))}/0")
+                if epoch is None and has_broken_off and not broke_off:
+                    self.session.note("warning", "loader-passes-differ", _PASSES_DIFFER)
             yield mine
             if is_last:
                 return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import random
 import zlib
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_UNSEEDED = 0x7E1A_14EA  # The upper half of a seed that we chose. The CPU's generator uses the lower half.
+_UNSEEDED = 0x7E1A_14EA  # The upper half of a seed that we chose. The CPU's draws follow the lower.
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _untouched: set[int] = set()
 
@@ -23,7 +22,7 @@ def mark_unseeded() -> None:
 
     The mark is in torch's seed because a state restored from a checkpoint brings its seed along.
     """
-    torch.default_generator.manual_seed(_UNSEEDED << 32 | int.from_bytes(os.urandom(4), "little"))
+    torch.default_generator.manual_seed(_UNSEEDED << 32 | torch.initial_seed() & 0xFFFF_FFFF)
     _untouched.update(_global_digests())
 
 
