@@ -7,8 +7,6 @@ import pytest
 import trialhead
 from tests.support.sweeps import note_down, noted, report_saved, saved_in
 from trialhead import train
-from trialhead.journal import read_journal
-from trialhead.storage import open_storage
 
 
 def fit(folder, loop, workers=2, failures=0, **options):
@@ -22,19 +20,17 @@ def ids_of(name=None):
     return [row["id"] for row in train.get_dataset_shard(name).iter_rows()]
 
 
-def test_ranks_get_equal_shares_and_the_remainder_is_announced(tmp_path):
+def test_ranks_get_every_row_in_equally_many_batches(tmp_path):
     def loop():
         for _ in train.get_dataset_shard("train").iter_batches(batch_size=3):
             train.report({})  # Unequal counts would end the run with an error.
         note_down(tmp_path / "seen", [train.get_context().get_world_rank(), ids_of("train"), ids_of("test")])
 
     datasets = {"train": {"id": np.arange(11)}, "test": {"id": np.arange(3)}}
-    result = fit(tmp_path, loop, 3, datasets=datasets, dataset_config=train.DataConfig(["train"]))
+    fit(tmp_path, loop, 3, datasets=datasets, dataset_config=train.DataConfig(["train"]))
 
     whole = [0, 1, 2]
-    assert sorted(noted(tmp_path / "seen")) == [[r, [r, r + 3, r + 6], whole] for r in range(3)]
-    journal = "\n".join(map(repr, read_journal(open_storage(result.path))))
-    assert journal.count("no worker gets the last 2") == 1
+    assert sorted(noted(tmp_path / "seen")) == [[r, [*range(r, 11, 3)], whole] for r in range(3)]
 
 
 def test_a_run_resumed_on_more_workers_splits_anew(tmp_path):

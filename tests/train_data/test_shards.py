@@ -131,4 +131,4 @@ def test_two_workers_get_equally_many_tensor_batches_of_every_kind(tmp_path):
     ).fit()
 
     for kind in KINDS:
-        assert sorted(noted(tmp_path / kind)) == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
+        assert sorted(noted(tmp_path / kind)) == [[[0, 2], [4, 6], [8]], [[1, 3], [5], [7]]]

@@ -23,9 +23,6 @@ class PreparedDatasets:
     tables: dict[str, Table]
     split: frozenset[str]
 
-    def __post_init__(self) -> None:
-        self._told: set[tuple[str, int]] = set()
-
     def shard(self, session: Session, name: str | None) -> DatasetShard:
         if name is None and len(self.tables) == 1:
             (name,) = self.tables
@@ -34,20 +31,12 @@ class PreparedDatasets:
         table, ranks = self.tables[name], session.launch.ranks
         if name not in self.split:
             return DatasetShard(table, range(len(table)))
-        each, left_out = divmod(len(table), ranks.world_size)
-        if not each:
+        if len(table) < ranks.world_size:
             raise ValueError(
                 f"Data set {name!r} has {len(table)} rows, too few to split among {ranks.world_size} "
                 "workers. Use fewer workers, or leave it out of DataConfig(datasets_to_split=[...])."
             )
-        if left_out and ranks.world_rank == 0 and (name, ranks.world_size) not in self._told:
-            self._told.add((name, ranks.world_size))
-            message = (
-                f"Data set {name!r} has {len(table)} rows. Each of the {ranks.world_size} workers gets "
-                f"{each}, so that all take equally many steps, and no worker gets the last {left_out}."
-            )
-            session.note("info", "dataset-remainder", message, dataset=name, left_out=left_out)
-        return DatasetShard(table, range(ranks.world_rank, each * ranks.world_size, ranks.world_size))
+        return DatasetShard(table, range(ranks.world_rank, len(table), ranks.world_size))
 
 
 def prepare_datasets(datasets: Mapping[str, Any], config: DataConfig | None) -> PreparedDatasets:

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from trialhead.runtime.driver import Driver
-from trialhead.train.data.tables import Arrays, Arrow, Table, arrow_to_numpy
+from trialhead.train.data.columns import arrow_to_numpy
+from trialhead.train.data.tables import Arrays, Arrow, Table
 from trialhead.worker import session
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from trialhead.model.checks import check_choice, check_count
 from trialhead.train.data.tables import Picked, Rows, Table
+from trialhead.worker import session
 
 _FORMATS = {
     "default": "to_numpy",
@@ -21,12 +22,17 @@ _FORMATS = {
     "pyarrow": "to_arrow",
 }
 _RAYS_COLLATORS = {"ArrowBatchCollateFn": "pyarrow", "PandasBatchCollateFn": "pandas"}  # By base class.
+_REPEATS = (
+    "A data set's rows don't divide among the workers. With batch_size=1, a worker with a row less repeats "
+    "its last, so that all take equally many steps. A larger batch_size and iter_rows give each row once."
+)
 
 
 class DatasetShard:
     """What `train.get_dataset_shard` returns. It can be read any number of times."""
 
     def __init__(self, table: Table, rows: range) -> None:
+        """`rows` goes through the whole table, in steps of the number of ranks that share it."""
         self._table, self._rows = table, rows
 
     def __repr__(self) -> str:
@@ -43,6 +49,8 @@ class DatasetShard:
         local_shuffle_seed: int | None = None,
     ) -> Batches:
         """Dicts of NumPy arrays, or with `batch_format`, "pandas" frames or "pyarrow" tables.
+
+        Every rank gets equally many batches, though its shard may have a row less than another's.
 
         Args:
             prefetch_batches: How many batches a thread prepares ahead.
@@ -61,9 +69,11 @@ class DatasetShard:
         return Batches(
             self._table,
             self._rows,
-            len(self._rows) if batch_size is None else check_count("batch_size", batch_size),
+            -(-len(self._table) // self._rows.step)
+            if batch_size is None
+            else check_count("batch_size", batch_size),
             _FORMATS[batch_format],
-            drop_last,
+            drop_last and batch_size is not None,
             shuffle,
             local_shuffle_seed,
             check_count("prefetch_batches", prefetch_batches, least=0),
@@ -102,7 +112,11 @@ class DatasetShard:
         return replace(batches, _finish=collator(dtypes, device, collate_fn, pin_memory))
 
     def iter_rows(self) -> Iterator[dict[str, Any]]:
-        for batch in self.iter_batches(prefetch_batches=0):
+        return self._each_of(self._rows)
+
+    def _each_of(self, rows: range) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(rows), 256):
+            batch = self._pick(rows[start : start + 256]).to_numpy()
             columns = (c.tolist() if c.ndim == 1 and c.dtype.kind in "biufUS" else c for c in batch.values())
             for values in zip(*columns, strict=True):
                 yield dict(zip(batch, values, strict=True))
@@ -127,7 +141,7 @@ class DatasetShard:
         return self._pick(self._rows[:1]).to_arrow().schema
 
     def take(self, limit: int = 20) -> list[dict[str, Any]]:
-        return DatasetShard(self._table, self._rows[: check_count("limit", limit, least=0)]).take_all()
+        return list(self._each_of(self._rows[: check_count("limit", limit, least=0)]))
 
     def take_all(self) -> list[dict[str, Any]]:
         return list(self.iter_rows())
@@ -151,7 +165,7 @@ class Batches:
     _finish: Callable[[Any], Any] | None = None
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._rows), self._size)
+        whole, rest = divmod(len(self._table), self._size * self._rows.step)
         return whole + bool(rest and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,7 +177,17 @@ class Batches:
         rows = _numbers(self._rows)
         if self._shuffle:
             np.random.default_rng(self._seed).shuffle(rows)
-        return (rows[start : start + self._size] for start in range(0, len(self) * self._size, self._size))
+        starts = range(0, min(len(rows), len(self) * self._size), self._size)
+        for start in starts:
+            batch = rows[start : start + self._size]
+            if start != starts[-1] or len(starts) == len(self):
+                yield batch
+            elif len(batch) > 1:  # Another rank has a batch more, and would wait for ever in its all-reduce.
+                yield from np.array_split(batch, 2)
+            else:
+                if active := session.current():
+                    active.note("warning", "shard-repeats-rows", _REPEATS)
+                yield from (batch, batch)
 
     def _read(self, rows: Rows) -> Any:
         return getattr(self._table.pick(rows), self._conversion)()

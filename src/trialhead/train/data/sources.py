@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from trialhead.model.capture import short_repr
-from trialhead.train.data.tables import Arrays, Arrow, Frame, HuggingFace, Table, column_of
+from trialhead.train.data.columns import column_of, is_a
+from trialhead.train.data.tables import Arrays, Arrow, Frame, HuggingFace, Table
 
 
 def table_of(name: str, data: Any) -> Table:
@@ -20,23 +21,23 @@ def table_of(name: str, data: Any) -> Table:
 
 
 def _recognise(what: str, data: Any) -> Table:
-    if _is(data, "pandas", "DataFrame"):
+    if is_a(data, "pandas", "DataFrame"):
         if not data.columns.is_unique:
             twice = list(data.columns[data.columns.duplicated()])
             raise ValueError(f"{what} has several columns named {twice}. Give each its own name.")
         return Frame(data)
-    if _is(data, "pyarrow", "Table") or _is(data, "pyarrow", "RecordBatch"):
+    if is_a(data, "pyarrow", "Table") or is_a(data, "pyarrow", "RecordBatch"):
         # Picking rows from a column in many chunks would join the chunks anew for every batch.
         return Arrow(sys.modules["pyarrow"].table(data).combine_chunks())
-    if _is(data, "datasets", "Dataset"):
+    if is_a(data, "datasets", "Dataset"):
         return HuggingFace(data)
-    if _is(data, "ray.data", "Dataset"):
+    if is_a(data, "ray.data", "Dataset"):
         from trialhead.train.data.ray_data import gather
 
         return gather(data)
-    if _is(data, "datasets", "DatasetDict"):
+    if is_a(data, "datasets", "DatasetDict"):
         raise TypeError(f"{what} holds the splits {list(data)}. Give one split, or datasets=dict(splits).")
-    if isinstance(data, np.ndarray) or _is(data, "torch", "Tensor"):
+    if isinstance(data, np.ndarray) or is_a(data, "torch", "Tensor"):
         fields = getattr(data.dtype, "names", None)
         return _arrays(what, {field: data[field] for field in fields} if fields else {"data": data})
     if isinstance(data, Mapping):
@@ -44,7 +45,7 @@ def _recognise(what: str, data: Any) -> Table:
     raise TypeError(
         f"{what} is {short_repr(data)}. Give a pandas DataFrame, an Arrow table, a NumPy array, a dict of "
         "arrays, a Hugging Face Dataset or a Ray Data set. Open a stream or a torch Dataset in the training "
-        "loop instead, where train.torch.prepare_data_loader can split it."
+        "loop instead. There, train.torch.prepare_data_loader splits one that isn't an IterableDataset."
     )
 
 
@@ -57,7 +58,3 @@ def _arrays(what: str, columns: Mapping[Any, Any]) -> Arrays:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns of {what} differ in length: {lengths}. Make them equally long.")
     return Arrays(arrays)
-
-
-def _is(data: Any, module: str, kind: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get(module), kind, ()))

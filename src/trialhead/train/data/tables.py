@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-Column = NDArray[Any]
+from trialhead.train.data.columns import Column, arrow_to_numpy, column_of, numpy_to_arrow, would_round
+
 Rows = NDArray[np.int64]
 
 
@@ -47,7 +47,7 @@ class Arrays:
     def to_arrow(self) -> Any:
         import pyarrow as pa
 
-        return pa.table({str(name): _numpy_to_arrow(column) for name, column in self.columns.items()})
+        return pa.table({str(name): numpy_to_arrow(name, column) for name, column in self.columns.items()})
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Frame:
         return Frame(self.frame.take(rows).reset_index(drop=True))
 
     def to_numpy(self) -> dict[str, Column]:
-        return {name: _stacked(series.to_numpy(copy=True)) for name, series in self.frame.items()}
+        return {name: column_of(series) for name, series in self.frame.items()}
 
     def to_pandas(self) -> Any:
         return self.frame
@@ -69,7 +69,13 @@ class Frame:
     def to_arrow(self) -> Any:
         import pyarrow as pa
 
-        return pa.Table.from_pandas(self.frame, preserve_index=False)
+        objects = {name: series for name, series in self.frame.items() if series.dtype == object}
+        table = pa.Table.from_pandas(self.frame.drop(columns=list(objects)), preserve_index=False)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        columns |= {str(name): numpy_to_arrow(name, series.to_numpy()) for name, series in objects.items()}
+        return pa.table(
+            {str(name): columns[str(name)] for name in self.frame}, metadata=table.schema.metadata
+        )
 
 
 @dataclass
@@ -86,7 +92,13 @@ class Arrow:
         return {name: arrow_to_numpy(self.table[name]) for name in self.table.column_names}
 
     def to_pandas(self) -> Any:
-        return self.table.to_pandas()
+        import pandas as pd
+
+        frame = self.table.to_pandas()
+        for name in self.table.column_names:
+            if name in frame and frame[name].dtype.kind in "fO" and would_round(self.table[name]):
+                frame[name] = pd.Series(self.table[name].to_pylist(), frame.index, object)
+        return frame
 
     def to_arrow(self) -> Any:
         return self.table
@@ -121,42 +133,3 @@ def _is_decoded(feature: Any) -> bool:
         feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)])
     )
     return bool(getattr(feature, "decode", False)) or any(map(_is_decoded, inner))
-
-
-def column_of(values: Any) -> Column:
-    """Rows of one shape become one array, and rows of different shapes an array of objects."""
-    try:
-        return _stacked(np.asarray(values))
-    except ValueError:
-        return np.fromiter((np.asarray(row) for row in values), object, len(values))
-
-
-def arrow_to_numpy(column: Any) -> Column:
-    import pyarrow as pa
-
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if isinstance(array, pa.FixedShapeTensorArray):
-        return np.array(array.to_numpy_ndarray())
-    if pa.types.is_fixed_size_list(array.type) and not array.null_count:
-        inner = arrow_to_numpy(array.flatten())
-        return inner.reshape(len(array), array.type.list_size, *inner.shape[1:])
-    values = _stacked(array.to_numpy(zero_copy_only=False))
-    return values if values.flags.writeable else values.copy()
-
-
-def _stacked(column: Column) -> Column:
-    if column.dtype != object or column.ndim != 1 or not len(column):
-        return column
-    if isinstance(column[0], (list, np.ndarray)):
-        with contextlib.suppress(ValueError):  # The rows differ in shape.
-            return np.stack([_stacked(np.asarray(row)) for row in column])
-    return column
-
-
-def _numpy_to_arrow(column: Column) -> Any:
-    import pyarrow as pa
-
-    array = pa.array(column.reshape(-1))
-    for size in reversed(column.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array

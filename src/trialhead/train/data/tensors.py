@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from trialhead.train.data.tables import Column
+from trialhead.train.data.columns import Column
 from trialhead.train.torch.devices import devices_of, to_device
 from trialhead.worker import session
 
@@ -34,14 +35,18 @@ def _tensors(dtypes: Any, batch: dict[str, Column]) -> dict[str, torch.Tensor]:
         raise ValueError(f"dtypes names {unknown}, but the columns are {list(batch)}.")
     tensors = {}
     for name, column in batch.items():
+        dtype = by_column.get(name)
+        is_whole = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
+        if is_whole and column.dtype.kind == "f" and np.isnan(column).any():
+            raise ValueError(f"Column {name!r} has missing values, which {dtype} can't hold. Fill them in.")
         try:
-            tensors[name] = torch.as_tensor(column, dtype=by_column.get(name))
+            tensors[name] = torch.as_tensor(column, dtype=dtype)
         except TypeError as error:
             if column.dtype.kind in "biufc":
                 raise
             raise TypeError(
                 f"Column {name!r} can't become a tensor: it holds {column.dtype} values such as "
-                f"{column[0]!r}, not numbers of one shape. Drop it, or give a collate_fn that encodes or "
-                "pads it."
+                f"{column[0]!r}, not numbers of one type and shape. Drop it, or give a collate_fn that "
+                "encodes or pads it."
             ) from error
     return tensors
