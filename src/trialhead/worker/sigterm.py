@@ -67,6 +67,7 @@ class _Watch:
         for signum, handler in handlers.items():
             signal.signal(signum, handler)
         keep_from_forks(handlers)
+        outlast_hang_ups()
 
     def has_the_handler(self) -> bool:
         return signal.getsignal(signal.SIGTERM) == self._on_sigterm
@@ -97,6 +98,12 @@ class _Watch:
         """Python may run the two handlers in either order, or one inside the other."""
         if self._unwinding and self.teller and self.session and not self.session.dismissed:
             self._terminate(signal.SIGTERM, frame)
+
+
+def outlast_hang_ups() -> None:
+    """At a logout, systemd sends every process SIGHUP right after SIGTERM."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def keep_from_forks(signums: Collection[int], in_child: Callable[[], object] = lambda: None) -> None:

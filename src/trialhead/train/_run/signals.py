@@ -14,7 +14,7 @@ import traceback
 from trialhead.worker.failures import PACKAGE_DIR
 from trialhead.worker.link import Link
 from trialhead.worker.messages import Preempted, Stack
-from trialhead.worker.sigterm import keep_from_forks
+from trialhead.worker.sigterm import keep_from_forks, outlast_hang_ups
 
 _WATCHED = {signal.SIGTERM, signal.SIGURG}
 
@@ -44,6 +44,7 @@ def watch_signals(link: Link) -> threading.Event:
     for signum in _WATCHED:
         signal.siginterrupt(signum, False)
     keep_from_forks(_WATCHED, lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    outlast_hang_ups()
     threading.Thread(target=answer, name="trialhead-signals", daemon=True).start()
     return told
 
