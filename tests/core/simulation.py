@@ -1,5 +1,6 @@
 """An engine with no processes. It delivers workers' messages in a seeded order, and can kill the driver."""
 
+import math
 import os
 import signal
 from collections import deque
@@ -28,9 +29,15 @@ class World:
     def __init__(self, rng, folder):
         self.rng, self.folder = rng, Path(folder)
         self.faults = rng.choice([0, 0.02, 0.1])
+        self.diverges = rng.choice([0, 0, 0.3])  # How often a score is not finite.
         self.acknowledged = set()  # (job, iteration) of every report that returned.
         self.saved = {}  # By job: the iteration of the last checkpoint whose report returned.
         self.checkpoints = set()
+
+    def score(self):
+        if self.rng.random() < self.diverges:
+            return self.rng.choice([math.nan, math.inf, -math.inf])
+        return round(self.rng.random(), 1)  # So that some tie.
 
 
 class SimulatedEngine(Reservations):
@@ -119,7 +126,7 @@ class SimulatedEngine(Reservations):
         for step in range(launch.resume.iteration + 1, STEPS + 1):
             if self._rng.random() < world.faults:
                 return Failure("worker", "ValueError: unlucky", rank, error_types=("builtins:ValueError",))
-            yield m.Arrive({"score": self._rng.random()}, 0.01, m.Offer() if step != 3 else None)
+            yield m.Arrive({"score": world.score()}, 0.01, m.Offer() if step != 3 else None)
             answer = yield from self._receive(worker)
             if isinstance(answer, m.Upload):
                 (world.folder / answer.path).mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ TRIALHEAD_SCHEDULES=5000 runs more of them.
 """
 
 import contextlib
+import math
 import os
 import random
 
@@ -20,6 +21,7 @@ from trialhead.runtime import driver, init
 from trialhead.runtime.run import Run
 from trialhead.storage import open_storage
 from trialhead.tune import schedulers
+from trialhead.tune.search import BasicVariantGenerator, Repeater
 
 SCHEDULES = int(os.environ.get("TRIALHEAD_SCHEDULES", "300"))
 BATCH = 50
@@ -41,18 +43,24 @@ def a_sweep(rng, folder):
             ),
         ]
     )()
+    searcher = Repeater(BasicVariantGenerator(), 2) if scheduler is None and rng.random() < 0.5 else None
     trainable = tune.with_resources(objective, lambda config: REQUESTS[config["request"]])
     tuner = tune.Tuner(
         trainable,
         param_space={"x": tune.uniform(0, 1), "request": tune.randint(0, rng.choice([1, len(REQUESTS)]))},
         tune_config=tune.TuneConfig(
-            *("max", "score", None, scheduler, rng.randint(1, 7), rng.choice([None, None, 1, 3])),
+            *(rng.choice(["min", "max"]), "score", searcher, scheduler),
+            *(rng.randint(1, 7), rng.choice([None, None, 1, 3])),
             reuse_actors=rng.random() < 0.3,
             seed=rng.randrange(1000),
         ),
         run_config=tune.RunConfig(
             *(folder.name, folder.parent, None, tune.FailureConfig(rng.choice([0, 2, -1]))),
-            tune.CheckpointConfig(rng.choice([None, 1, 2]), rng.choice([None, "score"])),
+            tune.CheckpointConfig(
+                rng.choice([None, 1, 2]),
+                rng.choice([None, "score"]),
+                keep_best_trials=rng.choice([None, None, 1, 2]),
+            ),
             verbose=0,
         ),
     )
@@ -65,7 +73,7 @@ def a_training(rng, folder):
         scaling_config=train.ScalingConfig(num_workers=rng.randint(1, 4), placement_strategy="SPREAD"),
         run_config=train.RunConfig(
             *(folder.name, folder.parent, None, train.FailureConfig(rng.choice([3, -1]))),
-            train.CheckpointConfig(rng.choice([None, 1])),
+            train.CheckpointConfig(rng.choice([None, 1]), *rng.choice([(), ("score",), ("score", "min")])),
             logging_config=train.LoggingConfig("ERROR"),
         ),
     )
@@ -108,14 +116,17 @@ def check_journal(world, live):
         elif isinstance(event, ev.Reported):
             reported.add((event.job, event.iteration))
         elif isinstance(event, ev.CheckpointDeleting):
-            needed = {job.resume_from for job in state.jobs.values()}
+            capped = event.reason.kind == "keep_best_trials"
+            needed = {
+                job.resume_from for job in state.jobs.values() if not (capped and job.status == "TERMINATED")
+            }
             assert event.checkpoint not in needed and event.reason.message
         fold.apply(state, event)
         taken = (slot for job in state.live.values() for slot in job.live.slots)
         assert not Pool(state.nodes, taken).is_overdrawn()
         assert len(state.live) <= (state.spec.max_concurrent or len(state.live))
 
-    assert state == live, "Replay must give the live state."
+    assert repr(state) == repr(live), "Replay must give the live state."  # NaN equals nothing.
     assert world.acknowledged <= reported
     assert len(state.jobs) == state.spec.planned_jobs and all(job.ended for job in state.jobs.values())
     committed = {c.path for c in state.checkpoints.values() if c.committed_at}
@@ -123,6 +134,31 @@ def check_journal(world, live):
     on_disk = {str(path.relative_to(world.folder)) for path in world.folder.rglob("checkpoint_*")}
     assert world.checkpoints <= committed and on_disk == present
     assert all(c.state in ("present", "deleted") for c in state.checkpoints.values())
+
+
+def check_retention(run):
+    """Whatever "best" would give had nothing been deleted is still there, and so is a way back from NaN."""
+    state, spec = run.state, run.state.spec
+    saved = [c for c in state.checkpoints.values() if c.committed_at]
+    finite = [c for c in saved if math.isfinite(c.metrics()["score"])]
+    pick = spec.objective and {"min": min, "max": max}[spec.objective.mode]
+
+    def keeps_the_best(checkpoints):
+        scores = [(c.metrics()["score"], c.state) for c in checkpoints]
+        return not scores or (pick(score for score, _ in scores), "present") in scores
+
+    capped = {c.job for c in saved if c.reason and c.reason.kind == "keep_best_trials"}
+    for job in state.jobs.keys() - capped:
+        own = [c for c in finite if c.job == job]
+        assert all(c.state == "present" for c in own[-1:]), "The last finite checkpoint is gone."
+        assert not pick or keeps_the_best(own), "A trial's best checkpoint is gone."
+    assert not spec.retention.score or keeps_the_best(finite), "The run's best checkpoint is gone."
+    if state.kind == "tune" and (best := tune.ExperimentAnalysis._of(run.view).best_trial):
+        assert best.trial_id not in capped, "The best trial lost checkpoints."
+    if keep := spec.retention.keep_best_trials:
+        unneeded = (c for c in saved if c.state == "present" and not c.borrowers)
+        holders = {c.job for c in unneeded if state.jobs[c.job].status == "TERMINATED"}
+        assert len(holders) <= keep * (2 if spec.retention.score else 1)
 
 
 def run_schedule(seed, folder, monkeypatch):
@@ -143,6 +179,7 @@ def run_schedule(seed, folder, monkeypatch):
                 assert "failed to start 3 times" in str(error)
                 return
         check_journal(world, runs[0].state)
+        check_retention(runs[0])
         return
 
 

@@ -194,7 +194,9 @@ def test_an_object_among_a_validations_metrics_comes_back(tmp_path):
 
     result = fit(tmp_path, lambda: save({}, validation=True), workers=1, validation=validation)
 
-    assert result.metrics == train.Result.from_path(result.path).metrics == {"plot": Path("roc.png")}
+    assert (
+        result.metrics == train.Result.from_path(result.path, trust=True).metrics == {"plot": Path("roc.png")}
+    )
 
 
 def test_validation_runs_apart_and_ranks_the_checkpoints_again(tmp_path):
@@ -213,7 +215,8 @@ def test_validation_runs_apart_and_ranks_the_checkpoints_again(tmp_path):
         ]
 
     validation = train.ValidationConfig(validate, train.ValidationTaskConfig({"scale": 10, "offset": 0}))
-    result = fit(tmp_path, loop, validation=validation, checkpoint_config=train.CheckpointConfig(1, "val"))
+    kept = train.CheckpointConfig(1, "val", "max")
+    result = fit(tmp_path, loop, validation=validation, checkpoint_config=kept)
 
     assert result.return_value == (
         ["PENDING_VALIDATION"] * 3,
