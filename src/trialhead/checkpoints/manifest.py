@@ -33,7 +33,9 @@ def merge_manifests(manifests: Iterable[Iterable[StoredFile]]) -> tuple[StoredFi
     return tuple(sorted(dict.fromkeys(file for files in manifests for file in files), key=lambda f: f.path))
 
 
-def verify(storage: Storage, path: str, files: Sequence[StoredFile], digests: bool = False) -> Fault | None:
+def verify(
+    storage: Storage, path: str, files: Sequence[StoredFile], digests: bool = False, sizes: bool = True
+) -> Fault | None:
     """What is wrong with a stored checkpoint, if anything. Files that were added to it do no harm."""
     found = {file.path: file for file in list_stored(storage, path)}
     if not found and (files or not storage.exists(path)):
@@ -45,7 +47,7 @@ def verify(storage: Storage, path: str, files: Sequence[StoredFile], digests: bo
     for name, versions in expected.items():
         if name not in found:
             faults.append(f"{name} is gone")
-        elif all(version.size != found[name].size for version in versions):
+        elif sizes and all(version.size != found[name].size for version in versions):
             faults.append(f"{name} has {found[name].size:,} bytes instead of {versions[-1].size:,}")
     if digests and not faults:
         known = [found[name] for name, versions in expected.items() if all(it.digest for it in versions)]
@@ -57,3 +59,8 @@ def verify(storage: Storage, path: str, files: Sequence[StoredFile], digests: bo
     if len(faults) > FAULTS_NAMED:
         faults[FAULTS_NAMED:] = [f"and so on for {count_of(len(faults) - FAULTS_NAMED, 'more file')}"]
     return ("damaged", ", ".join(faults)) if faults else None
+
+
+def lacks_files(storage: Storage, path: str, files: Sequence[StoredFile]) -> Fault | None:
+    """Like `verify`, but a file that has only changed is no fault."""
+    return verify(storage, path, files, sizes=False)

@@ -1,22 +1,81 @@
-"""The only code that deletes checkpoints."""
+"""The only code that deletes checkpoints.
+
+A crash can fall between a removal and its record, and something else can take the files meanwhile. So a
+removal begins by leaving a trace, which stays until the record is safe. On a disk the trace is the renamed
+folder itself, which settles who took it. Elsewhere it is a marker, which shows only that we had begun.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
 
 from trialhead.checkpoints.checkpoint import Checkpoint, path_within, storage_of
+from trialhead.checkpoints.manifest import Fault, lacks_files
 from trialhead.model import layout
 from trialhead.storage import Storage, join, open_storage
 
+if TYPE_CHECKING:
+    from trialhead.core.state import StoredCheckpoint
+
 logger = logging.getLogger("trialhead.checkpoints")
 
+TRACES = f"{layout.INTERNAL}/deleting"
 
-def remove_stored(storage: Storage, path: str) -> None:
+Progress = Literal["none", "unknown", "done"]
+
+
+def trace_of(checkpoint: StoredCheckpoint) -> str:
+    return f"{TRACES}/{checkpoint.id}-{checkpoint.begun_at:.6f}"  # Each sweep of a name counts from 0.
+
+
+def removal_progress(storage: Storage, checkpoint: StoredCheckpoint) -> Progress:
+    """How much we removed of a checkpoint whose deletion has no recorded outcome."""
+    trace = trace_of(checkpoint)
+    if storage.local_root is not None and os.path.lexists(storage.uri_of(f"{trace}/files")):
+        return "done"
+    return "none" if checkpoint.traced and not any(it.size for it in storage.list(trace)) else "unknown"
+
+
+def remove_unless_lost(storage: Storage, checkpoint: StoredCheckpoint) -> Fault | None:
+    """Leaves alone one that lacks files: whatever took those may be moving the rest somewhere."""
+    path, files, trace = checkpoint.path, checkpoint.files, trace_of(checkpoint)
+    if fault := lacks_files(storage, path, files):
+        return fault
+    try:
+        remove_stored(storage, path, trace)
+    except FileNotFoundError:
+        return "missing", "its folder is gone"
+    except OSError:
+        with suppress(OSError):
+            if not lacks_files(storage, path, files):  # A store that refuses deletes would keep the marker.
+                storage.write(f"{trace}/begun", b"")
+        raise
+    return None
+
+
+def remove_stored(storage: Storage, path: str, trace: str | None = None) -> None:
     """Removes a folder of the run. The caller has journalled the intent and its reason."""
     if join(path).partition("/")[0] in ("", layout.INTERNAL):
         raise ValueError(f"{path!r} is not a checkpoint's folder in {storage.uri}, so it is not deleted.")
+    if trace is not None:
+        if storage.local_root is not None and _renamed(storage, path, trace):
+            return
+        storage.write(f"{trace}/begun", b"1")
     storage.remove_folder(path)
+
+
+def _renamed(storage: Storage, path: str, trace: str) -> bool:
+    storage.make_folder(trace)
+    try:
+        os.rename(storage.uri_of(path), storage.uri_of(f"{trace}/files"))
+    except FileNotFoundError:
+        raise
+    except OSError:  # Some mounts can't rename a folder, and a link may lead to another disk.
+        return False
+    return True
 
 
 def remove_source(checkpoint: Checkpoint, run: Storage | None = None) -> None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from trialhead.checkpoints import verify
 from trialhead.checkpoints.manifest import Fault
+from trialhead.checkpoints.removal import removal_progress
 from trialhead.core import fold
 from trialhead.core.state import RunState, StoredCheckpoint
 from trialhead.journal import read_journal
@@ -26,6 +27,7 @@ class LedgerEntry(Struct, frozen=True):
     reason: str | None = None  # Whole sentences: who removed it and why, or all that is known.
     detail: str = ""  # What differs from its manifest.
     clues: tuple[str, ...] = ()  # Lifecycle rules and delete markers.
+    unconfirmed: bool = False  # We had begun to delete it, and something else may have done the rest.
 
 
 def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
@@ -40,16 +42,21 @@ def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool 
     entries = map_in_threads(
         lambda it: _check(storage, it, digests, newest[it.path] is not it), saved, storage.transfers
     )
-    if run.driver_alive and any(entry.detail for entry in entries):
+    while run.driver_alive and (lost := [n for n, entry in enumerate(entries) if _may_be_outdated(entry)]):
         # It may have deleted or moved one since we read the journal. If so, it wrote that down first.
         newer = {_key(it): it for state in _sweeps(storage) for it in state.checkpoints.values()}
-        entries = [
-            _check(storage, newer.get(_key(entry.checkpoint), entry.checkpoint), digests)
-            if entry.detail and entry.checkpoint.state == "present"
-            else entry
-            for entry in entries
-        ]
+        before = {n: entries[n].checkpoint for n in lost}
+        now = {n: newer.get(_key(it), it) for n, it in before.items()}
+        changed = [n for n in lost if (now[n].state, now[n].path) != (before[n].state, before[n].path)]
+        if not changed:
+            break
+        for n in changed:
+            entries[n] = _check(storage, now[n], digests)
     return entries
+
+
+def _may_be_outdated(entry: LedgerEntry) -> bool:
+    return bool(entry.detail) and entry.checkpoint.state in ("present", "deleting")
 
 
 def _key(checkpoint: StoredCheckpoint) -> tuple[int, float]:
@@ -69,12 +76,10 @@ def _sweeps(storage: Storage) -> Iterator[RunState]:
 def _check(
     storage: Storage, checkpoint: StoredCheckpoint, digests: bool, name_reused: bool = False
 ) -> LedgerEntry:
+    if checkpoint.state == "deleting" and checkpoint.committed_at is not None:
+        return _check_unfinished(storage, checkpoint, digests, name_reused)
     if checkpoint.state in ("deleting", "deleted"):
-        unfinished = " Some files may remain until the next restore." * (checkpoint.state == "deleting")
-        reason = (
-            f"trialhead deleted it at {format_moment(checkpoint.gone_at)}: {checkpoint.reason}.{unfinished}"
-        )
-        return LedgerEntry(checkpoint, "deleted", reason)
+        return _deleted(checkpoint, checkpoint.unconfirmed)
     if name_reused and (checkpoint.state == "missing" or checkpoint.state == "damaged"):
         return _lost(storage, checkpoint, (checkpoint.state, str(checkpoint.reason)))
     fault = _fault_of(storage, checkpoint, digests)
@@ -84,6 +89,39 @@ def _check(
         return LedgerEntry(checkpoint, "present")
     was = f"It was {checkpoint.state} at {format_moment(checkpoint.gone_at)} ({checkpoint.reason})"
     return LedgerEntry(checkpoint, "present", f"{was} and is back, but the run no longer resumes from it.")
+
+
+def _check_unfinished(
+    storage: Storage, checkpoint: StoredCheckpoint, digests: bool, name_reused: bool
+) -> LedgerEntry:
+    """The journal has the intent to delete it, and no outcome."""
+    fault: Fault | None = ("missing", "a later checkpoint has its folder") if name_reused else None
+    if (fault := fault or _fault_of(storage, checkpoint, digests)) is None:
+        due = f"since {format_moment(checkpoint.gone_at)} ({checkpoint.reason})"
+        return LedgerEntry(checkpoint, "present", f"It is due for deletion {due}. A restore tries again.")
+    progress = removal_progress(storage, checkpoint)
+    if progress == "none":
+        return _lost(storage, checkpoint, fault)
+    return _deleted(checkpoint, progress == "unknown")
+
+
+def _deleted(checkpoint: StoredCheckpoint, unconfirmed: bool) -> LedgerEntry:
+    at, why = format_moment(checkpoint.gone_at), checkpoint.reason
+    if unconfirmed:
+        reason = (
+            f"trialhead had begun to delete it ({why}), and has no record of the outcome. "
+            "It can't tell whether it took the files, or something else did."
+        )
+    elif why and why.kind == "replaced":
+        reason = f"Your own code replaced it at {at}: {why}. trialhead removed no file."
+    elif checkpoint.committed_at is None and checkpoint.by_user:
+        reason = f"trialhead gave it up at {at}: {why}. It removed none of the files that your code wrote."
+    elif why and why.kind == "incomplete":
+        reason = f"trialhead gave it up at {at}, and cleared its folder of anything left: {why}."
+    else:
+        reason = f"trialhead deleted it at {at}: {why}."
+    reason += " Some files may remain until the next restore." * (checkpoint.state == "deleting")
+    return LedgerEntry(checkpoint, "deleted", reason, unconfirmed=unconfirmed)
 
 
 def _fault_of(storage: Storage, checkpoint: StoredCheckpoint, digests: bool) -> Fault | None:
@@ -104,7 +142,7 @@ def _lost(storage: Storage, checkpoint: StoredCheckpoint, fault: Fault) -> Ledge
         clues = storage.removal_clues(checkpoint.path, checkpoint.committed_at or checkpoint.begun_at)
     verb = "delete" if state == "missing" else "change"
     seen = f"It was last seen whole at {format_moment(checkpoint.last_seen_at)}"
-    if checkpoint.gone_at is not None:
+    if checkpoint.state in ("missing", "damaged"):
         seen += f", and found {checkpoint.state} at {format_moment(checkpoint.gone_at)}"
     reason = " ".join([f"trialhead did not {verb} it, but {detail}. {seen}.", *clues])
     return LedgerEntry(checkpoint, state, reason, detail, tuple(clues))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from trialhead.checkpoints import copy_stored, remove_stored, verify
-from trialhead.checkpoints.manifest import Fault
+from msgspec.structs import replace
+
+from trialhead.checkpoints import copy_stored, removal, remove_stored, verify
+from trialhead.checkpoints.manifest import Fault, lacks_files
 from trialhead.core import retention
 from trialhead.core.state import Job, StoredCheckpoint
 from trialhead.model import events as ev
@@ -17,6 +19,7 @@ from trialhead.model.specs import Reason, StoredFile
 from trialhead.model.values import Values
 from trialhead.runtime.found_folders import note_found_folders
 from trialhead.runtime.run import Run
+from trialhead.storage import Storage
 
 logger = logging.getLogger("trialhead.checkpoints")
 
@@ -28,6 +31,7 @@ class Ledger:
         self._run, self._state = run, run.state
         self._uploading: dict[int, StoredCheckpoint] = {}
         self._removing: Counter[str] = Counter()
+        self._spent_traces: deque[str] = deque()  # Of removals whose outcome is recorded.
         self._damaged: dict[str, StoredCheckpoint] = {}  # By path.
         self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
         self._finished_holders: dict[str, Job] = {}
@@ -35,6 +39,11 @@ class Ledger:
     def recover(self) -> None:
         """Finishes what a dead driver left half done."""
         note_found_folders(self._run)
+        settled = (c for c in self._state.checkpoints.values() if c.traced and c.state != "deleting")
+        if traces := set(map(removal.trace_of, settled)):
+            for name in self._run.storage.folders(removal.TRACES):
+                if (trace := f"{removal.TRACES}/{name}") in traces:
+                    self._clear_trace(trace)
         for checkpoint in list(self._state.checkpoints.values()):
             if checkpoint.committed_at is not None:
                 self._damaged.pop(checkpoint.path, None)
@@ -53,19 +62,23 @@ class Ledger:
 
     def begin(self, job: Job, path: str, by_user: bool, then: Callable[[StoredCheckpoint], None]) -> None:
         """Calls back when the intent is recorded and `path` holds no other checkpoint."""
-        present = self._present(job)
         if not by_user:
-            path = self._free_name(path, present)
+            path = self._free_name(path, self._present(job))
         checkpoint = self._record_intent(job, path, by_user)
         self._uploading[checkpoint.id] = checkpoint
         go_on = partial(self._run.when_durable, partial(then, checkpoint))
-        holder = next((c for c in present if c.path == path), None) or self._damaged.get(path)
-        if holder and not by_user:
-            self._move_aside(holder, checkpoint, go_on)
-        elif any(retention.overlaps(path, other) for other in self._removing):
-            self.after_removals(go_on)
+
+        def make_room() -> None:
+            holder = next((c for c in self._present(job) if c.path == path), None) or self._damaged.get(path)
+            if holder and not by_user and checkpoint.state == "uploading":
+                self._move_aside(holder, checkpoint, go_on)
+            else:
+                go_on()
+
+        if any(retention.overlaps(path, other) for other in self._removing):
+            self.after_removals(make_room)  # A removal may find the folder damaged, and leave it.
         else:
-            go_on()
+            make_room()
 
     def after_removals(self, then: Callable[[], None]) -> None:
         if self._removing:
@@ -112,7 +125,9 @@ class Ledger:
     def delete(self, checkpoint: StoredCheckpoint, reason: Reason) -> None:
         """The only way that anything leaves a run's storage: intent, removal, outcome."""
         path, storage = checkpoint.path, self._run.storage
-        self._run.record(ev.CheckpointDeleting(time.time(), checkpoint.id, reason))
+        is_retry = checkpoint.state == "deleting"
+        traced = checkpoint.traced or not is_retry
+        self._run.record(ev.CheckpointDeleting(time.time(), checkpoint.id, reason, traced))
         living = (*self._present(self._state.jobs[checkpoint.job]), *self._uploading.values())
         shared = any(retention.overlaps(path, other.path) for other in living)
         shared = shared or (path in self._damaged and checkpoint.committed_at is None)
@@ -122,22 +137,27 @@ class Ledger:
 
         successors = [c.path for c in self._present(self._state.jobs[checkpoint.job])[-1:]]
 
-        def remove() -> str | None:
+        def remove() -> ev.CheckpointDeleted | Fault:
             try:
                 for successor in successors:  # Power loss must not take the new one after we took the old.
                     storage.make_durable(successor)
-                self._remove(path)
+                return self._remove_checkpoint(checkpoint, is_retry)
             except OSError as error:
-                return str(error)
-            return None
+                return ev.CheckpointDeleted(time.time(), checkpoint.id, str(error))
 
-        def report(error: str | None) -> None:
+        def report(outcome: ev.CheckpointDeleted | Fault) -> None:
             self._removing -= Counter([path])
-            self._run.record(ev.CheckpointDeleted(time.time(), checkpoint.id, error))
-            if error:
+            if isinstance(outcome, tuple):
+                self._lose(checkpoint, outcome)
+                return
+            self._run.record(replace(outcome, t=time.time()))
+            if error := outcome.error:
                 self._run.note("warning", "storage-error", f"Could not delete {path}: {error}", error=error)
-            else:
+                return
+            if not outcome.unconfirmed:
                 logger.info("Deleted %s: %s.", storage.uri_of(path), reason)
+            if checkpoint.committed_at is not None:
+                self._clear_trace(removal.trace_of(checkpoint))
 
         logger.info("Deleting %s: %s.", storage.uri_of(path), reason)
         self._removing[path] += 1
@@ -181,11 +201,49 @@ class Ledger:
         job = resumer.id if resumer else checkpoint.job
         self._run.note("warning", "checkpoint-missing", message, job, checkpoint=checkpoint.id)
 
-    def _remove(self, path: str) -> None:
+    def _guarded_storage(self) -> Storage:
         self._run.journal.sync()  # The intent is safe first. This raises if another driver has taken the run.
         storage = self._run.storage.child("")
         storage.on_retry = lambda _: self._run.journal.sync()  # One may also take it during an outage.
-        remove_stored(storage, path)
+        return storage
+
+    def _remove(self, path: str) -> None:
+        remove_stored(self._guarded_storage(), path)
+
+    def _remove_checkpoint(
+        self, checkpoint: StoredCheckpoint, is_retry: bool
+    ) -> ev.CheckpointDeleted | Fault:
+        """Returns the fault instead, if something else got there first."""
+        storage, deleted = self._guarded_storage(), ev.CheckpointDeleted(0.0, checkpoint.id)
+        if checkpoint.committed_at is None:
+            remove_stored(storage, checkpoint.path)
+            return deleted
+        earlier = removal.removal_progress(storage, checkpoint) if is_retry else "none"
+        if earlier == "done":
+            return deleted
+        if earlier == "unknown" and lacks_files(storage, checkpoint.path, checkpoint.files):
+            remove_stored(storage, checkpoint.path)
+            return replace(deleted, unconfirmed=True)
+        return removal.remove_unless_lost(storage, checkpoint) or deleted
+
+    def _clear_trace(self, trace: str) -> None:
+        def clear() -> OSError | None:
+            try:
+                if traces := [self._spent_traces.popleft() for _ in range(len(self._spent_traces))]:
+                    self._run.journal.sync()  # Until their outcomes are safe, the traces are all that tells.
+                for each in traces:
+                    self._run.storage.remove_folder(each)
+            except OSError as error:
+                return error
+            return None
+
+        def report(error: OSError | None) -> None:
+            if error:
+                message = f"Could not delete what is left in {removal.TRACES}: {error}"
+                self._run.note("warning", "storage-error", message, error=str(error))
+
+        self._spent_traces.append(trace)
+        self._run.background.submit(clear, report)
 
     def _present(self, job: Job) -> list[StoredCheckpoint]:
         return [self._state.checkpoints[number] for number in job.checkpoints]
@@ -222,16 +280,26 @@ class Ledger:
         storage, path = self._run.storage, holder.path
         aside = self._numbered(f"{path}.before-", newer.id)
 
-        def vacate(_: None) -> None:
+        def copy() -> Fault | None:
+            fault = lacks_files(storage, path, holder.files)
+            if fault and fault[0] == "missing" and not any(storage.list(path)):
+                return fault
+            copy_stored(storage, path, aside)
+            return None
+
+        def vacate(gone: Fault | None) -> None:
             if newer.state != "uploading":  # Its workers are gone, and the next ones may be reading this one.
                 self._run.background.submit(partial(self._remove, aside))
                 return
             if holder.state in ("present", "damaged") and holder.path == path:
                 self._damaged.pop(path, None)
-                self._run.record(ev.CheckpointMoved(time.time(), holder.id, aside))
+                if gone:
+                    self._lose(holder, gone)
+                else:
+                    self._run.record(ev.CheckpointMoved(time.time(), holder.id, aside))
             else:
                 self._run.background.submit(partial(self._remove, aside))
             self._run.background.submit(partial(self._remove, path), lambda _: then())
 
         logger.info("Moving %s to %s: a newer checkpoint takes its name.", storage.uri_of(path), aside)
-        self._run.background.submit(partial(copy_stored, storage, path, aside), vacate)
+        self._run.background.submit(copy, vacate)

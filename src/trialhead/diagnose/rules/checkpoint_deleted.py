@@ -20,19 +20,25 @@ _FIXES = {
 
 def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     groups: dict[str, list[StoredCheckpoint]] = {}
+    lost = {it.checkpoint.id for it in facts.lost}
     for checkpoint in state.checkpoints.values():
-        if checkpoint.state in ("deleting", "deleted") and checkpoint.reason:
-            groups.setdefault(checkpoint.reason.kind, []).append(checkpoint)
+        if checkpoint.state in ("deleting", "deleted") and checkpoint.reason and checkpoint.id not in lost:
+            is_open = checkpoint.state == "deleting" or checkpoint.unconfirmed
+            groups.setdefault("unconfirmed" if is_open else checkpoint.reason.kind, []).append(checkpoint)
     for kind, gone in groups.items():
         reason = gone[0].reason
         assert reason is not None
         count, size = count_of(len(gone), "checkpoint"), sum(checkpoint.size for checkpoint in gone)
         freed = f" ({format_bytes(size)})" * bool(size)
-        if kind == "incomplete":
+        if kind == "unconfirmed":
+            summary = f"trialhead set out to delete {count}, and has no record that it did."
+        elif kind == "incomplete":
             summary = (
-                f"trialhead removed {count_of(len(gone), 'incomplete checkpoint')}, which no run could "
+                f"trialhead gave up {count_of(len(gone), 'incomplete checkpoint')}, which no run could "
                 "resume from."
             )
+        elif kind == "replaced":
+            summary = f"Your own code replaced {count}, and trialhead removed no file."
         elif kind in reason.facts:
             summary = f"{facts.written_by} deleted {count}{freed} under {kind}={reason.facts[kind]}."
         else:

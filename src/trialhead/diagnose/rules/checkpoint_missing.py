@@ -63,8 +63,12 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         fix,
         tuple(owners),
         {"paths": [case.checkpoint.path for case in cases]},
-        announced=all(case.checkpoint.state != "present" for case in cases),
+        announced=all(map(_is_recorded, cases)),
     )
+
+
+def _is_recorded(case: LostCheckpoint) -> bool:
+    return case.checkpoint.state in ("missing", "damaged")
 
 
 def _name(state: RunState, case: LostCheckpoint) -> str:
@@ -75,7 +79,8 @@ def _name(state: RunState, case: LostCheckpoint) -> str:
 def _line(case: LostCheckpoint) -> str:
     checkpoint = case.checkpoint
     saved = f", saved with report {checkpoint.row.report.iteration}" if checkpoint.row else ""
-    found = f", and found {case.state} at {format_moment(checkpoint.gone_at)}" if checkpoint.gone_at else ""
+    was_found = checkpoint.gone_at and _is_recorded(case)
+    found = f", and found {case.state} at {format_moment(checkpoint.gone_at)}" if was_found else ""
     return (
         f"{checkpoint.path}{saved}: {case.detail}. It was last seen whole at "
         f"{format_moment(checkpoint.last_seen_at)}{found}."
