@@ -89,7 +89,7 @@ def test_verify_tells_missing_from_damaged_and_only_digests_see_a_flipped_byte(r
     assert not (tmp_path / "out").exists()
 
 
-def test_ranks_merge_into_one_folder_and_either_may_win_a_name(run, tmp_path):
+def test_uploads_that_do_not_agree_merge_and_either_may_win_a_name(run, tmp_path):
     ranks = [folder_of(tmp_path / f"{rank}", {f"rank{rank}": b"1", "same": b"x" * rank}) for rank in (1, 2)]
     manifests = [upload_checkpoint(rank, run, "c") for rank in ranks]
     copy_stored(run, "c", "aside")

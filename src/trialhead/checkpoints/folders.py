@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from trialhead.model.specs import StoredFile
 from trialhead.storage import Entry, Storage, map_in_threads
@@ -20,16 +20,18 @@ def folders_with_files(storage: Storage, but: Collection[str]) -> set[str]:
     return found
 
 
-def copy_folder(
-    source: Storage, target: Storage, skip: Callable[[str], bool] = lambda path: False
-) -> list[StoredFile]:
-    """Merges into the target, and returns what was copied."""
+def copy_files(source: Storage, target: Storage, files: Mapping[str, Entry]) -> list[StoredFile]:
+    """Copies each entry to its key."""
 
-    def copy_file(entry: Entry) -> StoredFile:
-        digest = target.put(lambda: source.open(entry.path), entry.path)
-        return StoredFile(entry.path, digest.size, str(digest))
+    def copy_file(path: str) -> StoredFile:
+        digest = target.put(lambda: source.open(files[path].path), path)
+        return StoredFile(path, digest.size, str(digest))
 
-    entries = sorted(entry for entry in source.list() if not skip(entry.path))
+    return map_in_threads(copy_file, sorted(files), max(source.transfers, target.transfers))
+
+
+def copy_empty_folders(
+    source: Storage, target: Storage, skip: Callable[[str], bool] = lambda _: False
+) -> None:
     for folder in ("", *(path for path in source.empty_folders() if not skip(path))):
         target.make_folder(folder)
-    return map_in_threads(copy_file, entries, max(source.transfers, target.transfers))

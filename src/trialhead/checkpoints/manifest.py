@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from trialhead.model.layout import METADATA_FILE
+from trialhead.checkpoints.ranks import is_metadata
 from trialhead.model.specs import StoredFile
 from trialhead.model.units import count_of
 from trialhead.storage import Digest, Storage, join, map_in_threads
@@ -16,7 +16,7 @@ FAULTS_NAMED = 3
 
 def list_stored(storage: Storage, path: str) -> tuple[StoredFile, ...]:
     entries = sorted(storage.child(path).list())
-    return tuple(StoredFile(entry.path, entry.size) for entry in entries if entry.path != METADATA_FILE)
+    return tuple(StoredFile(entry.path, entry.size) for entry in entries if not is_metadata(entry.path))
 
 
 def digest_stored(storage: Storage, path: str, files: Sequence[StoredFile]) -> list[StoredFile]:
@@ -29,8 +29,10 @@ def digest_stored(storage: Storage, path: str, files: Sequence[StoredFile]) -> l
 
 
 def merge_manifests(manifests: Iterable[Iterable[StoredFile]]) -> tuple[StoredFile, ...]:
-    """One manifest for all ranks. Where they wrote different files under one name, any of those may stay."""
-    return tuple(sorted(dict.fromkeys(file for files in manifests for file in files), key=lambda f: f.path))
+    """One manifest for all ranks. Users' own uploads may list one name at several sizes, and any may stay."""
+    files = dict.fromkeys(file for files in manifests for file in files)
+    ours = {file.path for file in files if file.digest}
+    return tuple(sorted((it for it in files if it.digest or it.path not in ours), key=lambda it: it.path))
 
 
 def verify(

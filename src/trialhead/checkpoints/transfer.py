@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import re
 from collections.abc import Callable
 
-from trialhead.checkpoints.checkpoint import Checkpoint, path_within, storage_of
-from trialhead.checkpoints.folders import copy_folder
+from trialhead.checkpoints import ranks
+from trialhead.checkpoints.checkpoint import Checkpoint, is_own_folder, path_within, storage_of
+from trialhead.checkpoints.claims import Claim, Settlement, agree
+from trialhead.checkpoints.folders import copy_empty_folders, copy_files
 from trialhead.checkpoints.manifest import digest_stored, list_stored
 from trialhead.model import layout
 from trialhead.model.specs import StoredFile
-from trialhead.storage import Storage, join, map_in_threads
+from trialhead.storage import Entry, Storage, join, map_in_threads
 
 _EARLIER_CHECKPOINT = re.compile(r"checkpoint_\d[^/]*/")
 
 
-def upload_checkpoint(source: Checkpoint, storage: Storage, path: str) -> tuple[StoredFile, ...]:
-    """Merges the source into the folder, which every rank shares, and returns this rank's manifest."""
+def upload_checkpoint(
+    source: Checkpoint, storage: Storage, path: str, claim: Claim | None = None
+) -> tuple[StoredFile, ...]:
+    """Stores this rank's part of the folder, and returns its manifest. With `claim`, other ranks do too."""
     origin, target = storage_of(source), storage.child(path)
     if not origin.exists(""):
         raise FileNotFoundError(
@@ -30,10 +36,64 @@ def upload_checkpoint(source: Checkpoint, storage: Storage, path: str) -> tuple[
         )
     if origin.location == target.location and origin.kind == target.kind:
         return tuple(digest_stored(storage, path, list_stored(storage, path)))
-    files = copy_folder(origin, target, _own_files(origin, storage, path))
-    if not files and target.local_root is None and not target.exists(""):
+    skip = _own_files(origin, storage, path)
+    files = _files_to_store(source, skip, alone=claim is None)
+    agreed = agree(claim, path, origin, files) if claim else Settlement(is_empty=not files)
+    copy_empty_folders(origin, target, skip)
+    if agreed.is_empty and target.local_root is None and not target.exists(""):
         target.write(layout.METADATA_FILE, b"{}")  # Without a file, an object store has no folder.
-    return tuple(file for file in files if file.path != layout.METADATA_FILE)
+    return _store_part(origin, target, files, agreed)
+
+
+def restore_overwritten(
+    source: Checkpoint, storage: Storage, path: str, claim: Claim | None
+) -> tuple[tuple[StoredFile, ...], list[str]]:
+    """After the user's function has stored each rank's files, stores again those that shared a name.
+
+    Returns them, and the shared names whose stored file is no plain copy, and so is left as it is.
+    """
+    origin, target = storage_of(source), storage.child(path)
+    if origin.location == target.location:
+        return (), []
+    if claim or is_own_folder(source):
+        target.remove_folder(ranks.RANKS)  # An earlier checkpoint's, if the function uses one folder again.
+    if claim is None:
+        return (), []
+    files = _files_to_store(source, lambda _: False, alone=False)
+    agreed = agree(claim, path, origin, files)
+    if not agreed.differing:
+        return (), []
+    # Ranks that write to one file at once may leave a mix of theirs, so only its size can be compared.
+    sizes = {entry.path: entry.size for entry in target.list() if entry.path in agreed.differing}
+    agreed.differing = {
+        name: agreed.differing[name] for name in sizes if sizes[name] in agreed.differing[name]
+    }
+    agreed.apart = {name: rank for name, rank in agreed.apart.items() if name in agreed.differing}
+    copied = {name: entry for name, entry in files.items() if name in agreed.differing}
+    return _store_part(origin, target, copied, agreed), sorted(sizes.keys() - agreed.differing.keys())
+
+
+def _files_to_store(source: Checkpoint, skip: Callable[[str], bool], alone: bool) -> dict[str, Entry]:
+    """A stored checkpoint that is reported again keeps its ranks' files. In an edited copy they are stale."""
+    origin = storage_of(source)
+    own = {} if is_own_folder(source) else ranks.own_paths(origin) or (None if alone else {})
+    return {name: entry for name, entry in ranks.files_by_name(origin, own).items() if not skip(name)}
+
+
+def _store_part(
+    origin: Storage, target: Storage, files: dict[str, Entry], agreed: Settlement
+) -> tuple[StoredFile, ...]:
+    places = {
+        ranks.path_apart(agreed.apart[name], name) if name in agreed.apart else name: entry
+        for name, entry in files.items()
+        if name not in agreed.duplicates
+    }
+    stored = copy_files(origin, target, places)
+    if agreed.differing:
+        index = json.dumps(agreed.apart, sort_keys=True).encode()
+        digest = target.put(lambda: io.BytesIO(index), ranks.own_index())
+        stored.append(StoredFile(ranks.own_index(), digest.size, str(digest)))
+    return tuple(file for file in stored if not ranks.is_metadata(file.path))
 
 
 def _own_files(origin: Storage, storage: Storage, path: str) -> Callable[[str], bool]:
@@ -56,8 +116,7 @@ def _own_files(origin: Storage, storage: Storage, path: str) -> Callable[[str], 
 
 def copy_stored(storage: Storage, path: str, to_path: str) -> None:
     source = storage.child(path)
-    for folder in ("", *source.empty_folders()):
-        storage.make_folder(join(to_path, folder))
+    copy_empty_folders(source, storage.child(to_path))
     map_in_threads(
         lambda entry: storage.copy(join(path, entry.path), join(to_path, entry.path)),
         list(source.list()),

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ from trialhead.storage import Storage
 
 logger = logging.getLogger("trialhead.checkpoints")
 
+WRITE_BACK_S = 60.0  # Linux writes a file back within about 30 s.
 _INCOMPLETE = Reason("incomplete", "it was incomplete: its upload never finished")
 
 
@@ -56,13 +58,14 @@ class Ledger:
             if job.checkpoints:
                 if retention.beyond_num_to_keep(self._state, job):  # None goes in favour of a lost one.
                     for checkpoint in self._present(job):
-                        if fault := verify(self._run.storage, checkpoint.path, checkpoint.files):
+                        if fault := self._check_of(checkpoint)():
                             self._lose(checkpoint, fault)
                 self.prune(job)
 
     def begin(self, job: Job, path: str, by_user: bool, then: Callable[[StoredCheckpoint], None]) -> None:
         """Calls back when the intent is recorded and `path` holds no other checkpoint."""
         if not by_user:
+            self._check_best(job)
             path = self._free_name(path, self._present(job))
         checkpoint = self._record_intent(job, path, by_user)
         self._uploading[checkpoint.id] = checkpoint
@@ -173,12 +176,50 @@ class Ledger:
                     del self._resumable[job.id]
                 return known[1]
             self._resumable[job.id] = (checkpoint.id, False)
-            check = partial(verify, self._run.storage, checkpoint.path, checkpoint.files)
+            check = self._check_of(checkpoint)
             if self._run.storage.local_root is not None:
                 self._on_checked(job, checkpoint, check())
             else:
                 self._run.background.submit(check, partial(self._on_checked, job, checkpoint))
         return True
+
+    def _check_best(self, job: Job) -> None:
+        """So that the best whole checkpoint doesn't go in favour of better ones that are no longer there."""
+        keep, storage = self._state.spec.retention.num_to_keep, self._run.storage
+        if not self._state.spec.retention.score or keep is None or len(job.checkpoints) < keep:
+            return
+        kept = [(c, c.path) for c in self._present(job)]
+
+        def look() -> list[Fault]:
+            faults = []
+            with suppress(OSError):  # One that can't be listed is not known to be lost.
+                for checkpoint, path in kept:
+                    if not (fault := lacks_files(storage, path, checkpoint.files)):
+                        break
+                    faults.append(fault)
+            return faults
+
+        def report(faults: list[Fault]) -> None:
+            for (checkpoint, _), fault in zip(kept, faults, strict=False):
+                if checkpoint.state == "present":
+                    self._lose(checkpoint, fault)
+
+        if storage.local_root is not None:
+            report(look())
+        else:
+            self._run.background.submit(look, report)  # While the new one is uploaded.
+
+    def _may_be_unwritten(self, checkpoint: StoredCheckpoint) -> bool:
+        """Whether power loss may have left its files with the right sizes and the wrong bytes."""
+        at = checkpoint.committed_at or 0.0
+        return self._run.storage.local_root is not None and any(
+            driver.stopped is None and 0 <= driver.last_event_at - at < WRITE_BACK_S
+            for driver in self._state.drivers[:-1]
+        )
+
+    def _check_of(self, checkpoint: StoredCheckpoint) -> Callable[[], Fault | None]:
+        digests = self._may_be_unwritten(checkpoint)
+        return partial(verify, self._run.storage, checkpoint.path, checkpoint.files, digests)
 
     def _on_checked(self, job: Job, checkpoint: StoredCheckpoint, fault: Fault | None) -> None:
         self._run.wake()

@@ -10,12 +10,14 @@ from functools import partial
 
 from msgspec import Struct
 
-from trialhead.checkpoints import merge_manifests
+from trialhead.checkpoints import merge_manifests, ranks
+from trialhead.checkpoints.claims import settle
 from trialhead.core.state import Job, StoredCheckpoint
 from trialhead.journal import codec
 from trialhead.model import events as ev
-from trialhead.model.specs import Failure
-from trialhead.model.units import format_bytes
+from trialhead.model.layout import METADATA_FILE
+from trialhead.model.specs import Failure, StoredFile
+from trialhead.model.units import count_of, format_bytes
 from trialhead.model.values import Values
 from trialhead.runtime.barrier import Arrival
 from trialhead.runtime.ledger import Ledger
@@ -24,6 +26,7 @@ from trialhead.runtime.run import Run
 from trialhead.worker import messages as m
 
 MAX_RETURNED_BYTES = 100_000_000  # The rest of a journal record is left for the errors of other ranks.
+MAX_NAMED = 4
 
 
 class _Report(Struct):
@@ -32,6 +35,7 @@ class _Report(Struct):
     waiters: list[tuple[int, int]]  # Rank and call id.
     uploads_due: int = 0
     checkpoint: StoredCheckpoint | None = None
+    claims: dict[int, tuple[int, m.Claim]] = {}  # Unanswered ones by rank, with their call ids.
     stored: dict[int, m.Stored] = {}
     abandoned: bool = False
     predates_restart: bool = False  # A background upload, with the save that a notice calls for yet to come.
@@ -45,6 +49,7 @@ class Reports:
         self._queue: deque[_Report] = deque()
         attempt = job.attempts[-1]
         self._iteration, self._total_s = attempt.start_iteration, attempt.start_total_s
+        self._said_ranks_differ = False
         self.deciding = False  # The policy is looking at a report, and the workers wait for its verdict.
         self.save_wanted = False
         self.saving = False
@@ -83,19 +88,32 @@ class Reports:
 
     def on_stored(self, rank: int, call_id: int, message: m.Claim | m.Stored | m.Abandon) -> None:
         report = next(r for r in self._queue if r.checkpoint and r.checkpoint.id == message.ticket)
-        report.uploads_due -= 1
-        if isinstance(message, m.Stored):
+        if isinstance(message, m.Claim):
+            report.claims[rank] = (call_id, message)
+        elif isinstance(message, m.Stored):
+            report.uploads_due -= 1
             report.stored[rank] = message
             report.waiters.append((rank, call_id))
         else:
+            report.uploads_due -= 1
             report.abandoned = True
+        if report.claims and len(report.claims) == report.uploads_due:
+            self._answer_claims(report)
         while self._queue and not self._queue[0].uploads_due:
             self._conclude(self._queue.popleft())
 
     def _on_begun(self, report: _Report, wait: bool, checkpoint: StoredCheckpoint) -> None:
         report.checkpoint = checkpoint
         calls = [(arrival.rank, arrival.call_id) for arrival in report.arrivals]
-        self._answer(calls, m.Upload(checkpoint.id, checkpoint.path, wait))
+        shared = sum(message.offer is not None for message in report.messages) > 1
+        self._answer(calls, m.Upload(checkpoint.id, checkpoint.path, wait, shared))
+
+    def _answer_claims(self, report: _Report) -> None:
+        claims, report.claims = report.claims, {}
+        for folder in {claim.folder for _, claim in claims.values()}:
+            files = {rank: claim.files for rank, (_, claim) in claims.items() if claim.folder == folder}
+            for rank, settlement in settle(files).items():
+                self._reply(rank, claims[rank][0], settlement)
 
     def _conclude(self, report: _Report) -> None:
         if report.checkpoint and (report.abandoned or self._stored_nothing(report)):
@@ -192,6 +210,31 @@ class Reports:
         offers = (message.offer for message in report.messages if message.offer)
         validation = next((offer.validation for offer in offers if offer.validation is not None), None)
         self._ledger.commit(checkpoint, files, path, validation)
+        if len(stored) > 1 and not self._said_ranks_differ:
+            self._say_how_ranks_differ(checkpoint, files, stored)
+
+    def _say_how_ranks_differ(
+        self, checkpoint: StoredCheckpoint, files: Sequence[StoredFile], stored: Sequence[m.Stored]
+    ) -> None:
+        if other := next((it.path for it in stored if it.path and it.path != checkpoint.path), None):
+            message = (
+                f"Ranks stored one report's checkpoint in different folders. Only {checkpoint.path} counts, "
+                f"and get_checkpoint() gives no rank what is in {other}. Have them all name one folder."
+            )
+            self._run.note("warning", "rank-folders-differ", message, self._job.id)
+        elif apart := {ranks.name_of(file.path) for file in files if ranks.is_apart(file.path)}:
+            names = sorted(apart - {""}) or [METADATA_FILE]
+            more = f" and {count_of(len(names) - MAX_NAMED, 'more name')}" * (len(names) > MAX_NAMED)
+            message = (
+                f"Ranks saved different files as {', '.join(names[:MAX_NAMED])}{more}, and all are kept.\n"
+                f"The lowest rank's has the name, and the others are in the checkpoint's {ranks.RANKS}/. "
+                f"In a gang of {len(self._job.attempts[-1].slots)}, each rank gets its own back from "
+                "get_checkpoint(). A gang of another size gets the lowest rank's."
+            )
+            self._run.note("info", "rank-files-differ", message, self._job.id, files=names[:MAX_NAMED])
+        else:
+            return
+        self._said_ranks_differ = True
 
     def _answer(self, calls: Sequence[tuple[int, int]], answer: object) -> None:
         for rank, call_id in calls:

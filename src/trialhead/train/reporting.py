@@ -8,8 +8,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint, checkpoint_at, list_stored, relative_path, remove_source
+from trialhead.checkpoints import (
+    Checkpoint,
+    checkpoint_at,
+    list_stored,
+    merge_manifests,
+    relative_path,
+    remove_source,
+)
 from trialhead.checkpoints.checkpoint import storage_of
+from trialhead.checkpoints.claims import Claim
+from trialhead.checkpoints.transfer import restore_overwritten
 from trialhead.model.checks import check_folder_name, check_type
 from trialhead.model.specs import StoredFile
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram, active_session
@@ -41,6 +50,8 @@ def report(
     validation: bool | ValidationTaskConfig = False,
 ) -> None:
     """Records every rank's metrics, and merges their files into one checkpoint. All ranks must call it.
+
+    Where ranks save different files under one name, all are kept: see `Checkpoint`.
 
     Args:
         checkpoint_dir_name: The folder in the run. A checkpoint that has the name already is moved aside.
@@ -149,9 +160,9 @@ def _unless_removed_meanwhile(store: Store, checkpoint: Checkpoint) -> Store:
         return store
     entries = [os.path.join(root, entry.path) for entry in storage_of(checkpoint).list()]
 
-    def checked(path: str) -> tuple[tuple[StoredFile, ...], str | None]:
+    def checked(path: str, claim: Claim | None) -> tuple[tuple[StoredFile, ...], str | None]:
         try:
-            return store(path)
+            return store(path, claim)
         finally:
             if not all(map(os.path.lexists, [root, *entries])):
                 raise FileNotFoundError(
@@ -163,7 +174,7 @@ def _unless_removed_meanwhile(store: Store, checkpoint: Checkpoint) -> Store:
 
 
 def _register(
-    session: Session, path: str, complete: bool, planned: str
+    session: Session, path: str, complete: bool, planned: str, claim: Claim | None = None
 ) -> tuple[tuple[StoredFile, ...], str]:
     files = list_stored(session.storage, path)
     if complete and not files and not session.storage.exists(path):
@@ -175,8 +186,17 @@ def _register(
 
 
 def _upload_with(
-    session: Session, upload: UploadFunction, checkpoint: Checkpoint, planned: str
+    session: Session, upload: UploadFunction, checkpoint: Checkpoint, planned: str, claim: Claim | None
 ) -> tuple[tuple[StoredFile, ...], str]:
     stored = _inside_run(session, upload(checkpoint, planned), "What checkpoint_upload_fn returns")
+    restored, unknown = restore_overwritten(checkpoint, session.storage, stored, claim)
+    if unknown:
+        message = (
+            f"Ranks gave checkpoint_upload_fn different files named {unknown[0]}, and it stored one file of "
+            "that name, which is a copy of none. Every rank gets that one. If each needs its own, put the "
+            "rank in the name."
+        )
+        session.note("warning", "rank-files-merged", message)
     # Another rank may be the one that writes the files, and the driver looks again when all are done.
-    return _register(session, stored, session.launch.ranks.world_size == 1, planned)
+    listed, _ = _register(session, stored, session.launch.ranks.world_size == 1, planned)
+    return merge_manifests([listed, restored]), stored

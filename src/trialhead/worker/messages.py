@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from trialhead.checkpoints.claims import Content
 from trialhead.model.resources import Request
 from trialhead.model.specs import Failure, Reason, Severity, StoredFile
 from trialhead.model.values import Values
@@ -105,11 +106,11 @@ class Arrive(Struct, frozen=True):
 
 
 class Claim(Struct, frozen=True):
-    """What a rank wants to store in a folder. Answered with names to look at more closely, or its places."""
+    """What a rank wants to store in a folder. Answered with a `Settlement` once all have said."""
 
     ticket: int
     folder: str
-    files: dict[str, Any]
+    files: dict[str, Content]
 
 
 class Stored(Struct, frozen=True):

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from trialhead.checkpoints import Checkpoint, checkpoint_at, upload_checkpoint
+from trialhead.checkpoints.claims import Claim, Content, Settlement
+from trialhead.checkpoints.ranks import set_rank
 from trialhead.model.specs import Reason, Severity, StoredFile
 from trialhead.storage import Storage
 from trialhead.worker import messages as m
@@ -22,7 +24,7 @@ from trialhead.worker.metrics import Capture, capture_metrics
 
 _C = TypeVar("_C", bound=Checkpoint)
 
-Store = Callable[[str], tuple[tuple[StoredFile, ...], str | None]]
+Store = Callable[[str, Claim | None], tuple[tuple[StoredFile, ...], str | None]]
 """Stores a checkpoint at a path of the run. Returns its files, and its path if it went elsewhere."""
 
 _current: Session | None = None
@@ -39,6 +41,8 @@ def current() -> Session | None:
 def set_current(session: Session | None) -> None:
     global _current
     _current = session
+    ranks = session.launch.ranks if session else m.Ranks()
+    set_rank(ranks.world_rank, ranks.world_size)
 
 
 class Session:
@@ -89,7 +93,7 @@ class Session:
                 f"checkpoint must be a Checkpoint, and is {checkpoint!r}. "
                 "Save to a folder and pass Checkpoint.from_directory(folder)."
             )
-        return lambda path: (upload_checkpoint(checkpoint, self.storage, path), None)
+        return lambda path, claim: (upload_checkpoint(checkpoint, self.storage, path, claim), None)
 
     def report(
         self,
@@ -146,9 +150,13 @@ class Session:
     def _store_and_commit(
         self, upload: m.Upload, store: Store | None, then: Callable[[], None] | None
     ) -> m.Verdict:
+        def claim(folder: str, files: dict[str, Content]) -> Settlement:
+            settlement: Settlement = self.link.call(m.Claim(upload.ticket, folder, files))
+            return settlement
+
         began = time.perf_counter()
         try:
-            files, path = store(upload.path) if store else ((), None)
+            files, path = store(upload.path, claim if upload.shared else None) if store else ((), None)
             if self.before_checkpoint:
                 self.before_checkpoint()
         except Exception:
