@@ -158,6 +158,7 @@ def test_the_ledger_includes_an_earlier_sweep_of_the_same_name(tmp_path):
         "2/1",
         "2/2",
     ]
+    assert [it["config"] for it in ledger(tmp_path / "run" / "sweep-1")] == [{"x": 1}] * 2
 
 
 def test_a_lifecycle_rule_is_warned_of_and_named_with_the_delete_marker(moto_bucket):

@@ -41,6 +41,7 @@ def _as_data(run: RunView, entry: LedgerEntry) -> dict[str, Any]:
         "unconfirmed": entry.unconfirmed,
         "uri": run.storage.uri_of(stored.path),
         "iteration": stored.row and stored.row.report.iteration,
+        "config": stored.row and stored.row.config,
         "size": stored.size,
         "saved_at": stored.committed_at,
         "last_seen_at": stored.last_seen_at,

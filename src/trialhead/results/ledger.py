@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
@@ -11,13 +10,11 @@ from msgspec import Struct
 from trialhead.checkpoints import verify
 from trialhead.checkpoints.manifest import Fault
 from trialhead.checkpoints.removal import removal_progress
-from trialhead.core import fold
-from trialhead.core.state import RunState, StoredCheckpoint
-from trialhead.journal import read_journal
-from trialhead.model import events as ev
+from trialhead.core.state import StoredCheckpoint
 from trialhead.model.errors import TrialheadError
 from trialhead.model.units import format_moment
 from trialhead.results.run import RunView
+from trialhead.results.sweeps import read_each_sweep
 from trialhead.storage import Storage, StorageError, map_in_threads
 
 
@@ -33,10 +30,11 @@ class LedgerEntry(Struct, frozen=True):
 def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
     """Oldest first. Compares sizes, or with `digests` reads every file. An unfinished upload is left out.
 
-    `earlier_sweeps` adds those of sweeps that ran under the same name before this one.
+    `earlier_sweeps` adds those of the other sweeps under the same name, unless the run was opened as one of them.
     """
     storage = run.storage
-    states = list(_sweeps(storage)) if earlier_sweeps and run.state.earlier_folders else [run.state]
+    has_others = run.state.earlier_folders and run.state.only_sweep is None
+    states = read_each_sweep(storage) if earlier_sweeps and has_others else [run.state]
     saved = [it for state in states for it in state.checkpoints.values() if it.state != "uploading"]
     newest = {it.path: it for it in saved}
     entries = map_in_threads(
@@ -44,7 +42,7 @@ def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool 
     )
     while run.driver_alive and (lost := [n for n, entry in enumerate(entries) if _may_be_outdated(entry)]):
         # It may have deleted or moved one since we read the journal. If so, it wrote that down first.
-        newer = {_key(it): it for state in _sweeps(storage) for it in state.checkpoints.values()}
+        newer = {_key(it): it for state in read_each_sweep(storage) for it in state.checkpoints.values()}
         before = {n: entries[n].checkpoint for n in lost}
         now = {n: newer.get(_key(it), it) for n, it in before.items()}
         changed = [n for n in lost if (now[n].state, now[n].path) != (before[n].state, before[n].path)]
@@ -61,16 +59,6 @@ def _may_be_outdated(entry: LedgerEntry) -> bool:
 
 def _key(checkpoint: StoredCheckpoint) -> tuple[int, float]:
     return checkpoint.id, checkpoint.begun_at
-
-
-def _sweeps(storage: Storage) -> Iterator[RunState]:
-    state = RunState()
-    for event in read_journal(storage, tolerant=True):
-        if isinstance(event, ev.RunCreated) and state.created is not None:
-            yield state
-            state = RunState()
-        fold.apply(state, event)
-    yield state
 
 
 def _check(
