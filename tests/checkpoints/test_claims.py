@@ -27,7 +27,7 @@ def agreed_by(sources):
             return answers[rank]
 
         source = open_storage(sources[rank])
-        return claims.agree(claim, "c", source, {entry.path: entry for entry in source.list()})
+        return claims.agree(claims.Peers(claim), "c", source, {entry.path: entry for entry in source.list()})
 
     with ThreadPoolExecutor(len(sources)) as pool:
         return list(pool.map(take_part, range(len(sources)))), len(rounds)

@@ -37,8 +37,11 @@ class Settlement(Struct):
     is_empty: bool = False  # No rank has a file.
 
 
-Claim = Callable[[str, dict[str, Content]], Settlement]
-"""Claims files in a folder of the run, and waits for the other ranks."""
+class Peers(NamedTuple):
+    """The other ranks that have files for a checkpoint."""
+
+    claim: Callable[[str, dict[str, Content]], Settlement]  # Takes a folder of the run. Waits for them all.
+    are_higher: bool = False  # Then this rank's files get their names, whatever the others claim.
 
 
 def settle(claims: Mapping[int, Mapping[str, Content]]) -> dict[int, Settlement]:
@@ -69,7 +72,7 @@ def settle(claims: Mapping[int, Mapping[str, Content]]) -> dict[int, Settlement]
     return answers
 
 
-def agree(claim: Claim, folder: str, source: Storage, files: Mapping[str, Entry]) -> Settlement:
+def agree(peers: Peers, folder: str, source: Storage, files: Mapping[str, Entry]) -> Settlement:
     """One rank's side of `settle`."""
     known = {name: Content(entry.size) for name, entry in files.items()}
 
@@ -79,7 +82,7 @@ def agree(claim: Claim, folder: str, source: Storage, files: Mapping[str, Entry]
         except FileNotFoundError:  # Whoever copies it will say so.
             del known[name]
 
-    while not (answer := claim(folder, known)).is_final:
+    while not (answer := peers.claim(folder, known)).is_final:
         map_in_threads(read, answer.tied, source.transfers)
     return answer
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from trialhead.checkpoints import ranks
 from trialhead.checkpoints.checkpoint import Checkpoint, is_own_folder, path_within, storage_of
-from trialhead.checkpoints.claims import Claim, Settlement, agree
+from trialhead.checkpoints.claims import Peers, Settlement, agree
 from trialhead.checkpoints.folders import copy_empty_folders, copy_files
 from trialhead.checkpoints.manifest import digest_stored, list_stored
 from trialhead.model import layout
@@ -21,9 +21,9 @@ _EARLIER_CHECKPOINT = re.compile(r"checkpoint_\d[^/]*/")
 
 
 def upload_checkpoint(
-    source: Checkpoint, storage: Storage, path: str, claim: Claim | None = None
+    source: Checkpoint, storage: Storage, path: str, peers: Peers | None = None
 ) -> tuple[StoredFile, ...]:
-    """Stores this rank's part of the folder, and returns its manifest. With `claim`, other ranks do too."""
+    """Stores this rank's part of the folder, and returns its manifest."""
     origin, target = storage_of(source), storage.child(path)
     if not origin.exists(""):
         raise FileNotFoundError(
@@ -37,16 +37,27 @@ def upload_checkpoint(
     if origin.location == target.location and origin.kind == target.kind:
         return tuple(digest_stored(storage, path, list_stored(storage, path)))
     skip = _own_files(origin, storage, path)
-    files = _files_to_store(source, skip, alone=claim is None)
-    agreed = agree(claim, path, origin, files) if claim else Settlement(is_empty=not files)
+    files = _files_to_store(source, skip, alone=peers is None)
     copy_empty_folders(origin, target, skip)
+    stored: tuple[StoredFile, ...] = ()
+    if peers is None:
+        agreed = Settlement(is_empty=not files)
+    elif peers.are_higher:  # It need not wait for them, and is read for comparison while it uploads.
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1, "trialhead-claim") as thread:
+            agreeing = thread.submit(agree, peers, path, origin, files)
+            stored = _store_part(origin, target, files, Settlement())
+        agreed, files = agreeing.result(), {}
+    else:
+        agreed = agree(peers, path, origin, files)
     if agreed.is_empty and target.local_root is None and not target.exists(""):
         target.write(layout.METADATA_FILE, b"{}")  # Without a file, an object store has no folder.
-    return _store_part(origin, target, files, agreed)
+    return stored + _store_part(origin, target, files, agreed)
 
 
 def restore_overwritten(
-    source: Checkpoint, storage: Storage, path: str, claim: Claim | None
+    source: Checkpoint, storage: Storage, path: str, peers: Peers | None
 ) -> tuple[tuple[StoredFile, ...], list[str]]:
     """After the user's function has stored each rank's files, stores again those that shared a name.
 
@@ -55,12 +66,12 @@ def restore_overwritten(
     origin, target = storage_of(source), storage.child(path)
     if origin.location == target.location:
         return (), []
-    if claim or is_own_folder(source):
+    if peers or is_own_folder(source):
         target.remove_folder(ranks.RANKS)  # An earlier checkpoint's, if the function uses one folder again.
-    if claim is None:
+    if peers is None:
         return (), []
     files = _files_to_store(source, lambda _: False, alone=False)
-    agreed = agree(claim, path, origin, files)
+    agreed = agree(peers, path, origin, files)
     if not agreed.differing:
         return (), []
     # Ranks that write to one file at once may leave a mix of theirs, so only its size can be compared.

@@ -30,7 +30,7 @@ class LedgerEntry(Struct, frozen=True):
 def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
     """Oldest first. Compares sizes, or with `digests` reads every file. An unfinished upload is left out.
 
-    `earlier_sweeps` adds those of the other sweeps under the same name, unless the run was opened as one of them.
+    `earlier_sweeps` adds those of the other sweeps of its name, unless the run was opened as one sweep.
     """
     storage = run.storage
     has_others = run.state.earlier_folders and run.state.only_sweep is None

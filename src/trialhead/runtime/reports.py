@@ -105,8 +105,9 @@ class Reports:
     def _on_begun(self, report: _Report, wait: bool, checkpoint: StoredCheckpoint) -> None:
         report.checkpoint = checkpoint
         calls = [(arrival.rank, arrival.call_id) for arrival in report.arrivals]
-        shared = sum(message.offer is not None for message in report.messages) > 1
-        self._answer(calls, m.Upload(checkpoint.id, checkpoint.path, wait, shared))
+        savers = [rank for rank, message in enumerate(report.messages) if message.offer]
+        first = None if checkpoint.by_user else savers[0]
+        self._answer(calls, m.Upload(checkpoint.id, checkpoint.path, wait, len(savers) > 1, first))
 
     def _answer_claims(self, report: _Report) -> None:
         claims, report.claims = report.claims, {}

@@ -17,7 +17,7 @@ from trialhead.checkpoints import (
     remove_source,
 )
 from trialhead.checkpoints.checkpoint import storage_of
-from trialhead.checkpoints.claims import Claim
+from trialhead.checkpoints.claims import Peers
 from trialhead.checkpoints.transfer import restore_overwritten
 from trialhead.model.checks import check_folder_name, check_type
 from trialhead.model.specs import StoredFile
@@ -160,9 +160,9 @@ def _unless_removed_meanwhile(store: Store, checkpoint: Checkpoint) -> Store:
         return store
     entries = [os.path.join(root, entry.path) for entry in storage_of(checkpoint).list()]
 
-    def checked(path: str, claim: Claim | None) -> tuple[tuple[StoredFile, ...], str | None]:
+    def checked(path: str, peers: Peers | None) -> tuple[tuple[StoredFile, ...], str | None]:
         try:
-            return store(path, claim)
+            return store(path, peers)
         finally:
             if not all(map(os.path.lexists, [root, *entries])):
                 raise FileNotFoundError(
@@ -174,7 +174,7 @@ def _unless_removed_meanwhile(store: Store, checkpoint: Checkpoint) -> Store:
 
 
 def _register(
-    session: Session, path: str, complete: bool, planned: str, claim: Claim | None = None
+    session: Session, path: str, complete: bool, planned: str, peers: Peers | None = None
 ) -> tuple[tuple[StoredFile, ...], str]:
     files = list_stored(session.storage, path)
     if complete and not files and not session.storage.exists(path):
@@ -186,10 +186,10 @@ def _register(
 
 
 def _upload_with(
-    session: Session, upload: UploadFunction, checkpoint: Checkpoint, planned: str, claim: Claim | None
+    session: Session, upload: UploadFunction, checkpoint: Checkpoint, planned: str, peers: Peers | None
 ) -> tuple[tuple[StoredFile, ...], str]:
     stored = _inside_run(session, upload(checkpoint, planned), "What checkpoint_upload_fn returns")
-    restored, unknown = restore_overwritten(checkpoint, session.storage, stored, claim)
+    restored, unknown = restore_overwritten(checkpoint, session.storage, stored, peers)
     if unknown:
         message = (
             f"Ranks gave checkpoint_upload_fn different files named {unknown[0]}, and it stored one file of "

@@ -69,6 +69,7 @@ class Upload(Struct, frozen=True):
     path: str
     wait: bool  # Some rank uploads synchronously, so all wait for the commit.
     shared: bool = False  # Several ranks have files, so each sends `Claim` before it stores any.
+    first: int | None = None  # The lowest of them, which need not wait. None if users' own code stores.
 
 
 class Verdict(Struct, frozen=True):

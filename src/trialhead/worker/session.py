@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from trialhead.checkpoints import Checkpoint, checkpoint_at, upload_checkpoint
-from trialhead.checkpoints.claims import Claim, Content, Settlement
+from trialhead.checkpoints.claims import Content, Peers, Settlement
 from trialhead.checkpoints.ranks import set_rank
 from trialhead.model.specs import Reason, Severity, StoredFile
 from trialhead.storage import Storage
@@ -24,7 +24,7 @@ from trialhead.worker.metrics import Capture, capture_metrics
 
 _C = TypeVar("_C", bound=Checkpoint)
 
-Store = Callable[[str, Claim | None], tuple[tuple[StoredFile, ...], str | None]]
+Store = Callable[[str, Peers | None], tuple[tuple[StoredFile, ...], str | None]]
 """Stores a checkpoint at a path of the run. Returns its files, and its path if it went elsewhere."""
 
 _current: Session | None = None
@@ -93,7 +93,7 @@ class Session:
                 f"checkpoint must be a Checkpoint, and is {checkpoint!r}. "
                 "Save to a folder and pass Checkpoint.from_directory(folder)."
             )
-        return lambda path, claim: (upload_checkpoint(checkpoint, self.storage, path, claim), None)
+        return lambda path, peers: (upload_checkpoint(checkpoint, self.storage, path, peers), None)
 
     def report(
         self,
@@ -154,9 +154,10 @@ class Session:
             settlement: Settlement = self.link.call(m.Claim(upload.ticket, folder, files))
             return settlement
 
+        peers = Peers(claim, upload.first == self.launch.ranks.world_rank) if upload.shared else None
         began = time.perf_counter()
         try:
-            files, path = store(upload.path, claim if upload.shared else None) if store else ((), None)
+            files, path = store(upload.path, peers) if store else ((), None)
             if self.before_checkpoint:
                 self.before_checkpoint()
         except Exception:
