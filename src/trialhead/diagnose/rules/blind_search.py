@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from trialhead.diagnose.facts import Facts
 from trialhead.diagnose.finding import Finding
 from trialhead.diagnose.stats import mean, median, ranks
 from trialhead.diagnose.trials import as_reported, completed, scored, search_facts
+from trialhead.model.resources import total
 from trialhead.model.specs import Objective
 from trialhead.model.units import count_of
 
@@ -22,19 +24,23 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     warmup, objective = state.plugins.get("warmup"), state.spec.objective
     if not warmup or objective is None or not state.jobs:
         return
-    has, needs = warmup["has"], warmup["needs"]
+    repeat = state.spec.repeat  # Under a Repeater, the searcher gets one result for that many trials.
+    has, needs = warmup["has"] * repeat, warmup["needs"] * repeat
     searcher, jobs = str(search_facts(state).get("searcher") or "The searcher"), list(state.jobs.values())
     all_chosen = facts.outcome == "finished" or len(jobs) == state.spec.planned_jobs
     if not all_chosen:
         if has < needs and facts.outcome == "running":
-            summary = f"{searcher} is still warming up: it has {has} of the {needs} results that it needs."
+            summary = (
+                f"{searcher} is still warming up: it has {warmup['has']} of the "
+                f"{_results(warmup['needs'], repeat)} that it needs."
+            )
             yield Finding(CODE, "info", summary, ("Until then it draws configs at random.",), topic="warming")
         return
     ends = sorted(job.ended_at for job in completed(state) if job.ended_at is not None)
     guided = [job for job in jobs if bisect_right(ends, job.submitted_at) >= needs] if has >= needs else []
     at_once, count = _most_at_once(jobs), len(jobs)
     if has < needs and count <= needs:
-        yield _never_warm(searcher, count, has, needs, max(3 * needs, 20))
+        yield _never_warm(state, searcher, max(3 * needs, 20 * repeat))
     elif (
         at_once > 2
         and at_once > count / 3
@@ -48,8 +54,8 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             f"Too many trials ran at once for {searcher} to learn: {count - len(guided):,} of {count:,} "
             "configs were chosen blind.",
             (
-                f"Up to {at_once:,} trials ran at once, and it needs {count_of(needs, 'result')} before "
-                "it learns.",
+                f"Up to {at_once:,} trials ran at once, and it needs {_results(warmup['needs'], repeat)} "
+                "before it learns.",
                 f"When it chose the last config, {bisect_right(ends, jobs[-1].submitted_at):,} trials "
                 "had finished.",
             ),
@@ -60,25 +66,44 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         )
     elif has < needs:
         crowd = f"Up to {at_once:,} ran at once, and {state.counts.get('ERROR', 0):,} failed."
-        yield _never_warm(searcher, count, has, needs, max(3 * needs, 2 * count), crowd)
+        yield _never_warm(state, searcher, max(3 * needs, 2 * count), crowd)
     elif len(guided) >= MIN_GUIDED:
         yield from _no_better(state, objective, searcher, jobs[: count - len(guided)], guided)
 
 
-def _never_warm(searcher: str, count: int, has: int, needs: int, samples: int, *more: str) -> Finding:
+def _results(number: int, repeat: int) -> str:
+    each = f" ({number * repeat:,} trials, as Repeater runs each config {w.times(repeat)})"
+    return count_of(number, "result") + each * (repeat > 1)
+
+
+def _never_warm(state: RunState, searcher: str, samples: int, *more: str) -> Finding:
+    warmup, count, repeat = state.plugins["warmup"], len(state.jobs), state.spec.repeat
+    has, needs = warmup["has"], warmup["needs"]
+    cure = {"num_samples": -(-samples // repeat) * repeat}
+    if _room(state) > max(2, samples / 3):  # Or the further trials would start before any had a result.
+        cure["max_concurrent_trials"] = max(2, samples // 6)
     return Finding(
         CODE,
         "warning" if count > 1 else "info",
         f"{searcher} never left its warm-up, so {w.share_of_trials(count, count)} had a random config.",
         (
-            f"It starts to learn after {count_of(needs, 'result')}, and had {has} when it chose the last "
+            f"It starts to learn after {_results(needs, repeat)}, and had {has} when it chose the last "
             "config.",
             *more,
         ),
-        f"Give it trials to learn from, and more to use that on:\nTuneConfig(num_samples={samples})",
-        facts={"has": has, "needs": needs, "num_samples": samples},
+        "Give it trials to learn from, and more to use that on:\n"
+        f"TuneConfig({', '.join(f'{name}={value}' for name, value in cure.items())})",
+        facts={"has": has, "needs": needs, **cure},
         topic="warm-up",
     )
+
+
+def _room(state: RunState) -> float:
+    """How many such trials could run at once."""
+    have = total(node.resources for node in state.nodes)
+    asked = total(next(iter(state.jobs.values())).request.bundles)
+    fits = [have.get(name, 0) / amount for name, amount in asked.items() if amount]
+    return min([*fits, state.spec.max_concurrent or math.inf])
 
 
 def _ran_whole(jobs: list[Job], has: int, needs: int) -> bool:
