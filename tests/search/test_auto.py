@@ -293,7 +293,7 @@ def test_points_evaluated_elsewhere_count_and_carry_over_to_a_wider_space():
         (lambda: create_searcher("auto", warm_start=3), "warm_start is 3"),
         (lambda: started(PLANE, points_to_evaluate=[{"z": 1}]), "'z'"),
         (lambda: started(PLANE, warm_start=[({"x": 0, "y": 0}, {"acc": 1})]), "'loss'. They reported: acc"),
-        (lambda: started(PLANE, warm_start=[({"x": 0}, {"loss": 1})]), "a value in range for x, y"),
+        (lambda: started(PLANE, warm_start=[({"x": 9}, {"loss": 1})]), "a value in range for x, y"),
         (lambda: run(started(PLANE), lambda _: "high", 1), "a trial reported 'high'"),
     ],
 )

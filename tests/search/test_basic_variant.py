@@ -150,7 +150,7 @@ def test_the_old_spec_and_eval_forms_work():
         ({"a": sample_from(lambda: grid_search([1]))}, "'a' returned a grid_search"),
         ({"a": choice([{"b": grid_search([1, 2])}])}, "'a/b' lies inside the choice"),
         ({"a": {"grid_search": []}}, "'a'.*at least one"),
-        ({"a": {"eval": "validation"}}, "rename the key"),
+        ({"a": {"eval": "np.log(validation)"}}, "rename the key"),
         ({name: grid_search(range(1000)) for name in "abc"}, r"1,000,000,000 points.*a \(1,000\)"),
     ],
 )
@@ -258,3 +258,12 @@ def test_a_space_is_constant_only_if_nothing_can_differ():
     assert is_constant({"a": [1, 2], "b": choice([3, 3]), "c": grid_search([1]), "d": randint(0, 1)})
     for varying in (choice([1, True]), choice([uniform(0, 1)]), grid_search([1, 2]), sample_from(lambda: 0)):
         assert not is_constant({"a": {"b": varying}})
+
+
+@pytest.mark.parametrize("text", ["all", "validation", "2024-10-12", "random.csv"])
+def test_text_under_the_key_eval_is_data_unless_it_uses_the_space_or_a_generator(text):
+    searcher = BasicVariantGenerator()
+    searcher.set_search_properties(
+        None, None, {"split": {"eval": text}, "n": {"eval": "random.randint(3, 3)"}}
+    )
+    assert searcher.suggest("0") == {"split": {"eval": text}, "n": 3}

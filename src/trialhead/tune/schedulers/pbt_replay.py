@@ -8,8 +8,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trialhead.model.secrets import HIDDEN
+from trialhead.model.values import SCALARS
 from trialhead.tune.schedulers._scoring import explain
 from trialhead.tune.schedulers.trial_scheduler import TrialScheduler
+from trialhead.tune.search.earlier import is_alike
+from trialhead.tune.search.space import entries, refill
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -22,6 +26,7 @@ class PopulationBasedTrainingReplay(TrialScheduler):
     """Changes a single trial's config at the iterations that a `pbt_policy_<trial_id>.txt` records.
 
     The trial restarts from its own checkpoint at each change. `config` is the one that it starts with.
+    The file holds no secrets and only the reprs of objects, so those come from `param_space`.
     """
 
     def __init__(self, policy_file: str | os.PathLike[str]) -> None:
@@ -44,13 +49,14 @@ class PopulationBasedTrainingReplay(TrialScheduler):
                     f"{self.policy_file} is empty, and so is the trial's config. Give a param_space."
                 )
             return
-        if replaced := [
-            key for key in self.config if trial.config.get(key, self.config[key]) != self.config[key]
-        ]:
+        for _, later in self._changes:  # What can't be replayed is refused before any training.
+            self._laid_over(trial.config, later)
+        first = self._laid_over(trial.config, self.config)
+        if replaced := [key for key, value in trial.config.items() if not is_alike(value, first[key])]:
             warnings.warn(
                 f"{self.policy_file.name} overrides param_space for {', '.join(replaced)}.", stacklevel=1
             )
-        trial.config.update(self.config)
+        trial.config.update(first)
 
     def on_trial_result(self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]) -> str:
         iteration = result.get("training_iteration", 0)
@@ -59,7 +65,7 @@ class PopulationBasedTrainingReplay(TrialScheduler):
             return self.CONTINUE
         tune_controller.save_trial(trial)
         explain(tune_controller, trial, "exploit", f"{self.policy_file.name} changes its config here")
-        if not tune_controller.clone_trial(trial, trial, {**trial.config, **due[-1]}):
+        if not tune_controller.clone_trial(trial, trial, self._laid_over(trial.config, due[-1])):
             warnings.warn(
                 f"{self.policy_file.name} changes the config, but the trial has no checkpoint to go on from. "
                 "The change waits until it reports one.",
@@ -70,8 +76,42 @@ class PopulationBasedTrainingReplay(TrialScheduler):
         self._num_perturbations += 1
         return self.NOOP
 
+    def _laid_over(self, config: Config, logged: Config) -> Config:
+        return {**config, **self._refilled(logged, config, self.config, "param_space")}
+
+    def _refilled(self, logged: Any, given: Any, first: Any, place: str) -> Any:
+        """`logged`, with the trial's own value wherever JSON has lost one. `first` is how it began."""
+        if isinstance(logged, dict | list):
+            if not isinstance(given, dict | list | tuple | None) and is_alike(given, logged):
+                return given  # An array.
+            names = {str(name): name for name in given} if isinstance(given, dict) else {}
+            own, began = _parts(given), _parts(first)
+            filled = {
+                names.get(key, key): self._refilled(
+                    it, own.get(str(key)), began.get(str(key)), f"{place}[{key!r}]"
+                )
+                for key, it in entries(logged)
+            }
+            if isinstance(logged, dict):
+                return filled
+            return refill(given if isinstance(given, tuple) else logged, filled)
+        is_secret = isinstance(logged, str) and HIDDEN in logged
+        is_object = isinstance(logged, str) and type(given) not in SCALARS and not isinstance(given, str)
+        if is_secret and given is None:
+            raise ValueError(f"{self.policy_file.name} leaves out the secret at {place}. Give it there.")
+        if is_object and not is_alike(logged, first):
+            raise ValueError(
+                f"{self.policy_file.name} changes the object at {place}, but holds only its repr, {logged}. "
+                "To replay a schedule, let PBT choose among names, and look the object up in the trainable."
+            )
+        return given if is_secret or is_object else logged
+
     def debug_string(self) -> str:
         return f"PBT replay: {self._num_perturbations} changes made, {len(self._changes)} to come"
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    return {str(key): item for key, item in entries(value)} if isinstance(value, dict | list | tuple) else {}
 
 
 def _read_policy(path: Path) -> tuple[Config | None, list[tuple[int, Config]]]:

@@ -11,8 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trialhead.model.errors import MissingExtraError
+from trialhead.model.secrets import hide_secrets
 from trialhead.model.values import lookup
 from trialhead.tune.search._dimensions import Dimensions, Feature
+from trialhead.tune.search.earlier import Constants
 from trialhead.tune.search.points import checked_points, pin
 from trialhead.tune.search.resolve import resolve
 from trialhead.tune.search.searcher import Searcher
@@ -40,6 +42,8 @@ class Adapter(Searcher):
 
     replayable = True
     _features: tuple[Feature, ...] = ()
+    _constants = Constants()
+    _worst_loss: float | None = None
 
     def __init__(
         self,
@@ -103,7 +107,16 @@ class Adapter(Searcher):
         self, metric: str | None, mode: str | None, config: Config, **spec: Any
     ) -> bool:
         super().set_search_properties(metric, mode, config)
+        before, self._constants = self._constants, Constants(config or {})
         if self._suggested:  # It has served before, and goes on from what it learned there.
+            if changed := self._constants.changed_since(before):
+                warnings.warn(
+                    f"This {type(self).__name__} has results from a sweep with other constants: "
+                    f"{', '.join(changed.values())}. It compares the new scores with those. If they are on "
+                    "another scale, make a new searcher.",
+                    UserWarning,
+                    stacklevel=2,
+                )
             self.replayable &= self._has_served_only(spec.get("restored_run"))
             if not self._has_own_space:
                 self._move_to(config)
@@ -121,8 +134,9 @@ class Adapter(Searcher):
         dimensions = Dimensions(space, type(self).__name__, self._features)
         if self._dimensions is None or dimensions.outline() != self._dimensions.outline():
             raise ValueError(
-                f"This {type(self).__name__} has already searched {self._space!r}, and param_space differs. "
-                "Make a new searcher, and give it the earlier results with add_evaluated_trials."
+                f"This {type(self).__name__} has already searched {hide_secrets(self._space)!r}, and "
+                "param_space differs. Make a new searcher, and give it the earlier results with "
+                "add_evaluated_trials."
             )
         self._space, self._dimensions = space, dimensions
 
@@ -138,7 +152,7 @@ class Adapter(Searcher):
             for point in self._points:
                 pin(self._space, point)
         self._added = self._results = 0
-        self._worst_loss: float | None = None
+        self._worst_loss = None
         self._open()
         self._is_open = True
         for config, value in self._evaluated:
@@ -179,11 +193,20 @@ class Adapter(Searcher):
         if pruned and intermediate_values:
             value = intermediate_values[-1]  # As for a trial of this run that is stopped early.
         self.replayable = False  # Its constructor arguments no longer say all that it knows.
-        self._evaluated.append((parameters, None if error else value))
+        self._evaluated.append((hide_secrets(parameters), None if error else value))
         if self._is_open:
             self._learn(*self._evaluated[-1])
 
     def _learn(self, config: Config, value: Any) -> None:
+        if changed := self._constants.changed(config):
+            warnings.warn(
+                f"{type(self).__name__} doesn't learn from earlier trials with another {', '.join(changed)}, "
+                "since their scores may be on another scale. If they aren't, give them to "
+                "add_evaluated_point with only the searched keys.",
+                UserWarning,
+                stacklevel=2,
+            )
+            return
         self._added += 1
         handle = self._attach(f"evaluated-{self._added}", config)
         if handle is None:
@@ -227,7 +250,9 @@ class Adapter(Searcher):
 
     def _warn_unused(self, what: str) -> None:
         message = (
-            f"{type(self).__name__} can't place some {what} in its space, so it doesn't learn from them."
+            f"{type(self).__name__} can't place some {what} in its space, so it doesn't learn from them. "
+            "Each needs a value in range for every searched key, and a stored object must print unlike the "
+            "other options of its choice."
         )
         warnings.warn(message, UserWarning, stacklevel=2)
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, Literal
 
-from trialhead.model.values import SCALARS
+from trialhead.model.secrets import is_hidden
+from trialhead.model.values import SCALARS, opaque_leaves
+from trialhead.tune.search.earlier import is_alike
 from trialhead.tune.search.sample import Float, Function, Integer, same_value
 from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, hidden_at, parse, refill
 
@@ -167,7 +169,7 @@ class Dimensions:
     def _encode(self, node: Node, value: Any, exact: bool) -> Params | None:
         """`exact` holds inside a choice, where constants tell the branches apart."""
         if not node.varies:
-            return {} if not exact or same_value(node.source, value) else None
+            return {} if not exact or same_value(node.source, value) or is_hidden(value) else None
         if isinstance(node, Container):
             return self._encode_children(node, value, exact)
         dimension = self._of.get(node)
@@ -175,9 +177,14 @@ class Dimensions:
             if not node.source.is_valid(value) or not math.isclose(node.source.nearest(value), value):
                 return None
             return {dimension.name: dimension.to_param(value)} if dimension else {}
-        for at, branch in enumerate(node.branches):
+        for at, branch in enumerate(() if is_hidden(value) else node.branches):
             if (params := self._encode(branch, value, exact=True)) is not None:
                 return {dimension.name: dimension.options[at]} | params if dimension else params
+        if dimension and any(opaque_leaves(value)):  # From a run that was read without its objects.
+            alike = [
+                at for at, it in enumerate(node.branches) if not it.varies and is_alike(it.source, value)
+            ]
+            return {dimension.name: dimension.options[alike[0]]} if len(alike) == 1 else None
         return None
 
     def _encode_children(self, node: Container, value: Any, exact: bool) -> Params | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from trialhead.model.secrets import hide_secrets
 from trialhead.tune.search.auto._acquire import log_expected_improvement, maximise
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._earlier_run import read_earlier_trials
@@ -78,7 +79,7 @@ class BayesOptSearch(ModelSearch):
             _as_domains(space) if space else None, metric, mode, points_to_evaluate, random_state
         )
         if analysis is not None:
-            self._start_from("analysis", read_earlier_trials("analysis", analysis))
+            self._start_from("analysis", analysis)
 
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
@@ -97,7 +98,7 @@ class BayesOptSearch(ModelSearch):
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
         suggestion = super().suggest(trial_id)
         if self._verbose:
-            logger.info("BayesOptSearch suggests %s for trial %s", suggestion, trial_id)
+            logger.info("BayesOptSearch suggests %s for trial %s", hide_secrets(suggestion), trial_id)
         return suggestion
 
     def replay_suggestion(self, trial_id: str, config: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from trialhead.model.rebuildable import Rebuildable
 from trialhead.model.values import lookup
+from trialhead.tune.search import _saving
 
 __all__ = ["Searcher"]
 
@@ -30,6 +32,8 @@ class Searcher(Rebuildable):
     _metric: Any = None
     _mode: Any = None
     _drivers_heard: Mapping[str, int] = {}  # By run. See `CatchUp`.
+    _secrets: Mapping[str, Any] = {}  # Of the `param_space`, by place.
+    _unloaded: bytes | None = None  # A saved state that waits for them.
 
     replayable: bool = False
     """Whether a new instance, told of the same suggestions and results, ends up in the same state."""
@@ -56,8 +60,15 @@ class Searcher(Rebuildable):
         `spec` has `num_samples`, `seed`, `seeded`, which says whether the user chose that seed, and
         `restored_run`, the id of the run that is being restored, or None.
         """
+        self._take_secrets(config)
         self._metric, self._mode = self._metric or metric, self._mode or mode
         return False
+
+    def _take_secrets(self, space: dict[str, Any]) -> None:
+        if (secrets := _saving.KnownSecrets.within("param_space", space)) or self._secrets:
+            self._secrets = secrets
+        if self._unloaded is not None:
+            self._load(self._unloaded)
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
         """Return values to lay over `param_space`, None to be asked later, or `Searcher.FINISHED`."""
@@ -125,18 +136,29 @@ class Searcher(Rebuildable):
         vars(self).update(state)
 
     def save(self, checkpoint_path: str) -> None:
-        import cloudpickle
-
-        state = cloudpickle.dumps(self.get_state())
+        """Secrets are left out. After `restore`, they come from the constructor and `param_space` again."""
+        state = self._unloaded or _saving.dumps(self.get_state(), self._all_secrets())
         with open(checkpoint_path, "wb") as file:
             file.write(state)
 
     def restore(self, checkpoint_path: str) -> None:
-        import pickle
-
         with open(checkpoint_path, "rb") as file:
-            self.set_state(pickle.load(file))
+            self._unloaded = file.read()
         self.replayable = False  # It now knows more than its constructor arguments say.
+        with contextlib.suppress(_saving.MissingSecretError):  # The space is yet to come.
+            self._load(self._unloaded)
+
+    def _load(self, saved: bytes) -> None:
+        secrets, self._unloaded = self._secrets, None
+        try:
+            self.set_state(_saving.loads(saved, self._all_secrets()))
+        except _saving.MissingSecretError:
+            self._unloaded = saved
+            raise
+        self._secrets, self.replayable = secrets, False
+
+    def _all_secrets(self) -> dict[str, Any]:
+        return _saving.KnownSecrets.within("arguments", self._constructed_with) | dict(self._secrets)
 
     def save_to_dir(self, checkpoint_dir: str, session_str: str = "default") -> None:
         name = self.CKPT_FILE_TMPL.format(session_str)
@@ -162,6 +184,7 @@ def give_search_properties(
     searcher: Searcher, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
 ) -> bool:
     """Call `set_search_properties`, also on a searcher whose version of it takes no `**spec`."""
+    searcher._take_secrets(config)
     code = getattr(searcher.set_search_properties, "__code__", None)
     takes_any_keyword = 0x08  # inspect.CO_VARKEYWORDS, without that module's import time.
     if code is not None and not code.co_flags & takes_any_keyword:

@@ -7,14 +7,16 @@ import copy
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trialhead.model.secrets import Secrecy, Secrets, secrecy_of
+from trialhead.model.secrets import Secrets, secrecy_at
 from trialhead.tune.search.sample import Categorical, Domain, Float, Function, Integer, listed, same_value
 
 Path = tuple[Any, ...]
 WHOLE = "param_space"  # Stands for the key of a grid of whole configs.
+_CODE = re.compile(r"\bspec(\.config|\[)|\b(random|np)\.[\w.]+\(")
 
 
 class Node:
@@ -206,8 +208,18 @@ def leaves(space: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, An
 
 def hidden_at(path: Path, value: Any) -> Any:
     """What may be shown or stored of a value that has this place in a config."""
-    secrecy = functools.reduce(lambda around, name: secrecy_of(name, around), path, Secrecy.NONE)
-    return Secrets().hide(value, secrecy=secrecy)
+    return Secrets().hide(value, secrecy=secrecy_at(path))
+
+
+def spelled_out(space: Any) -> Any:
+    """With each choice as the list of its values, so that a secret in one can be hidden by itself."""
+    if isinstance(space, Categorical):
+        space = space.categories
+    if isinstance(space, dict) or (
+        isinstance(space, list | tuple) and not _SCALARS.issuperset(map(type, space))
+    ):
+        return refill(space, {name: spelled_out(item) for name, item in entries(space)})
+    return space
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -237,7 +249,9 @@ def fresh(value: Any) -> Any:
 
 
 def _is_expression(value: Any) -> bool:
-    return isinstance(value, dict) and len(value) == 1 and isinstance(dict.get(value, "eval"), str)
+    """`{"eval": "all"}` and `{"eval": "2024-10-12"}` are data, though they would run as Python."""
+    text = dict.get(value, "eval") if isinstance(value, dict) and len(value) == 1 else None
+    return isinstance(text, str) and _CODE.search(text) is not None
 
 
 class _Expression:

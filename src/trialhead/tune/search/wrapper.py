@@ -39,6 +39,7 @@ class SearcherWrapper(Searcher):
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
+        self._take_secrets(config)
         if isinstance(self.searcher, BasicVariantGenerator) and (points := parse(config).grid_size) > 1:
             raise ValueError(
                 f"Inside a {type(self).__name__}, num_samples counts trials, so it could cut the grid of "

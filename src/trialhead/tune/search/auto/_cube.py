@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trialhead.tune.search.auto._axes import Array, Levels, Range
+from trialhead.tune.search.earlier import is_alike, is_secret
 from trialhead.tune.search.resolve import resolve
 from trialhead.tune.search.sample import Categorical, Float, Integer, same_value
-from trialhead.tune.search.space import Branching, Container, Drawn, Node, Pinned, parse, refill
+from trialhead.tune.search.space import Branching, Container, Drawn, Node, Pinned, entries, parse, refill
 
 _Coordinates = dict[int, float]
 
@@ -51,6 +51,33 @@ class Cube:
         """The point that stands for `config`, or None if it lies outside the space."""
         found = self._match(self._root, config, by_repr=True, in_branch=False)
         return None if found is None else self._point(found)
+
+    def locate_partly(self, config: Mapping[str, Any]) -> tuple[Array | None, dict[str, str]]:
+        """Like `locate`, but NaN for each key whose value can't be told. Those come with the reason."""
+        if (point := self.locate(config)) is not None:
+            return point, {}
+        unknown: dict[str, str] = {}
+        found = self._match_known(self._root, config, unknown)
+        return self._point(found) if found else None, {} if found is None else unknown
+
+    def _match_known(self, node: Node, value: Any, unknown: dict[str, str]) -> _Coordinates | None:
+        if isinstance(node, Container) and (value is _ABSENT or isinstance(value, dict | list | tuple)):
+            given = {} if value is _ABSENT else dict(entries(value))
+            parts = [
+                self._match_known(it, given.get(key, _ABSENT), unknown) for key, it in node.children.items()
+            ]
+            return None if None in parts else {at: it for part in parts for at, it in (part or {}).items()}
+        if (found := self._match(node, value, by_repr=True, in_branch=False)) is not None:
+            return found
+        if value is _ABSENT:
+            unknown[node.key] = "they lack it"
+        elif is_secret(value):
+            unknown[node.key] = "it is secret"
+        elif sum(is_alike(option.source, value) for option in self._options.get(node, ())) > 1:
+            unknown[node.key] = "its options print alike, so choose among names for them instead"
+        else:
+            return None
+        return {}
 
     def every_point(self) -> Iterator[Array]:
         return map(self._point, self._enumerate([self._root], {}))
@@ -104,7 +131,7 @@ class Cube:
             if isinstance(node, Drawn):
                 return {} if not in_branch or node.source.is_valid(value) else None
             fits = node.varies or not in_branch or same_value(node.source, value)
-            return {} if fits or (by_repr and label(node.source) == label(value)) else None
+            return {} if fits or (by_repr and is_alike(node.source, value)) else None
         axis = self.axes[column]
         if isinstance(axis, Range):
             position = axis.position(value)
@@ -159,11 +186,6 @@ _ABSENT = object()
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
-
-
-def label(value: Any) -> str:
-    """Identifies an object that was stored, and came back as a copy or as the text of its repr."""
-    return re.sub(r""" at 0x[0-9a-fA-F]+|['"]""", "", repr(value))
 
 
 def _distinct(branches: Sequence[Node]) -> list[Node]:

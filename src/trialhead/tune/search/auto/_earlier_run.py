@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trialhead.model.secrets import hide_secrets
 from trialhead.model.values import Opaque, flatten
 from trialhead.tune.search.space import entries, refill
 
@@ -27,9 +28,10 @@ def read_earlier_trials(name: str, source: Any) -> list[EarlierTrial]:
         pairs = source
     else:
         raise TypeError(
-            f"{name} is {source!r}. Give a ResultGrid, a run's path, or a list of (config, result) pairs."
+            f"{name} is {hide_secrets(source)!r}. Give a ResultGrid, a run's path, or a list of "
+            "(config, result) pairs."
         )
-    return [(_plain(dict(config)), None if result is None else _numbers(result)) for config, result in pairs]
+    return [(plain_config(config), None if result is None else _numbers(result)) for config, result in pairs]
 
 
 def values_of(
@@ -67,6 +69,10 @@ def _is_pair(pair: Any) -> bool:
 def _numbers(result: Mapping[str, Any]) -> dict[str, float]:
     flat = flatten({key: value for key, value in result.items() if key != "config"})
     return {str(key): float(value) for key, value in flat.items() if isinstance(value, numbers.Real)}
+
+
+def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_plain(hide_secrets(dict(config))))
 
 
 def _plain(value: Any) -> Any:

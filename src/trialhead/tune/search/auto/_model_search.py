@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,13 +14,15 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from trialhead.model.secrets import hide_secrets
 from trialhead.tune.search.auto._axes import Array
-from trialhead.tune.search.auto._cube import Cube, label
-from trialhead.tune.search.auto._earlier_run import EarlierTrial, values_of
+from trialhead.tune.search.auto._cube import Cube
+from trialhead.tune.search.auto._earlier_run import EarlierTrial, plain_config, read_earlier_trials, values_of
 from trialhead.tune.search.auto._history import FAILED, History
+from trialhead.tune.search.earlier import Constants
 from trialhead.tune.search.points import checked_points, pin
 from trialhead.tune.search.searcher import Searcher, check_count
-from trialhead.tune.search.space import varying_keys
+from trialhead.tune.search.space import describe_space, spelled_out, varying_keys
 
 _UNNAMED_METRIC = "_metric"  # Where a bare number that a trainable returns is reported.
 _MOST_POINTS_REFUSED = 10_000  # Bounds the walk through a space that forbids nearly everything.
@@ -34,6 +37,10 @@ class ModelSearch(Searcher):
 
     replayable = True
     _digits = 7  # Of a continuous axis, that tell two configs apart.
+    _own_space: Mapping[str, Any] | None = None
+    _constants = Constants()
+    _is_from_a_run = False  # Then the earlier configs are whole, unlike pairs that were written by hand.
+    _leads: tuple[Array, ...] = ()  # The best earlier configs whose scores can't be used.
 
     def __init__(
         self,
@@ -57,6 +64,8 @@ class ModelSearch(Searcher):
         self._rows: dict[str, int | None] = {}  # Live trials. One outside the space has no row.
         self._evaluated: list[tuple[dict[str, Any], float | None]] = []  # Waiting for the space and mode.
         self._earlier_run: tuple[str, list[EarlierTrial]] | None = None  # Waiting for the metric.
+        self._constants = Constants(space if isinstance(space, Mapping) else {})
+        self._own_space = space
         if space is not None:
             self._use_space(space)
 
@@ -81,8 +90,14 @@ class ModelSearch(Searcher):
             self._seed = int(spec["seed"]) % 2**64
         if self._suggested:  # It was loaded from a file, or has served before.
             self.replayable &= self._has_served_only(spec.get("restored_run"))
-        if not self._has_own_space and not (self._has_space and label(config) == self._space_label):
-            self._use_space(config or {})
+        config = config or {}
+        if self._has_own_space:
+            self._constants = Constants(config, self._own_space or {})
+        elif self._has_space and _label(config) == self._space_label:
+            self._make_cubes(config)  # Its secrets and objects may be new ones.
+        else:
+            self._use_space(config)
+            self._constants = Constants(config)
         self._learn_evaluated()
         return not self._has_own_space
 
@@ -91,22 +106,33 @@ class ModelSearch(Searcher):
             raise TypeError(f"{type(self).__name__} needs a dict as its space, not {space!r}.")
         if not varying_keys(dict(space)):
             raise ValueError(
-                f"{type(self).__name__} has nothing to search: no value in {space!r} is a domain. "
-                "Put one in param_space, as in {'lr': tune.loguniform(1e-5, 1e-1)}."
+                f"{type(self).__name__} has nothing to search: no value in {hide_secrets(space)!r} is a "
+                "domain. Put one in param_space, as in {'lr': tune.loguniform(1e-5, 1e-1)}."
             )
         known = [] if not self._has_space else self._known_configs()
-        self._cube, self._space_label = self._make_cube(space), label(space)
-        self._first_cubes = [self._make_cube(pin(space, point)) for point in self._first_points]
+        self._make_cubes(space)
+        self._leads = ()
         self._history = History(self._cube.continuous, self._digits)
         self._unvisited: Iterator[Array] | None = None
         self._has_space = True
         self._rows.clear()
         self._evaluated[:0] = known
 
+    def _make_cubes(self, space: Mapping[str, Any]) -> None:
+        self._cube, self._space_label = self._make_cube(space), _label(space)
+        self._first_cubes = [self._make_cube(pin(space, point)) for point in self._first_points]
+
+    def _filled(self, point: Array) -> Array:
+        """An earlier trial's point may lack a key."""
+        filled: Array = self._cube.snap(np.nan_to_num(point, nan=0.5)[None])[0]
+        return filled
+
     def _known_configs(self) -> list[tuple[dict[str, Any], float | None]]:
         pairs = zip(self._history.points, self._history.losses, strict=True)
-        configs = ((self._cube.config(point, ""), loss) for point, loss in pairs if not math.isnan(loss))
-        return [(config, self._signed(loss)) for config, loss in configs if config is not None]
+        configs = (
+            (self._cube.config(self._filled(it), ""), loss) for it, loss in pairs if not math.isnan(loss)
+        )
+        return [(plain_config(config), self._signed(loss)) for config, loss in configs if config is not None]
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"_unvisited": None}
@@ -156,14 +182,16 @@ class ModelSearch(Searcher):
     ) -> None:
         if value is None and intermediate_values:
             value = intermediate_values[-1]
-        if self._has_space and self._cube.locate(parameters) is None:
+        parameters = plain_config(parameters)
+        if self._has_space and self._cube.locate_partly(parameters)[0] is None:
             raise self._outside(parameters)
         self.replayable = False  # It now knows more than its constructor arguments say.
-        self._evaluated.append((dict(parameters), None if error or value is None else float(value)))
+        self._evaluated.append((parameters, None if error or value is None else float(value)))
 
-    def _start_from(self, argument: str, trials: list[EarlierTrial]) -> None:
+    def _start_from(self, argument: str, source: Any) -> None:
         """A restore gets the trials themselves as that argument, as their run may change or go away."""
-        self._earlier_run = argument, trials
+        trials = read_earlier_trials(argument, source)
+        self._earlier_run, self._is_from_a_run = (argument, trials), not isinstance(source, list | tuple)
         args, kwargs = self._constructed_with
         if argument in kwargs:
             self._constructed_with = args, {**kwargs, argument: trials}
@@ -177,22 +205,45 @@ class ModelSearch(Searcher):
         if not self._evaluated:
             return
         evaluated, self._evaluated = self._evaluated, []
-        outside = []
+        outside, set_aside, unshared = [], [], set()
+        changed: dict[str, str] = {}
+        unknown: dict[str, str] = {}
         for config, value in evaluated:
-            if (point := self._cube.locate(config)) is None:
+            loss = FAILED if value is None else self._signed(value)
+            point, untold = self._cube.locate_partly(config)
+            if point is None:
                 outside.append(config)
-                continue
-            row = self._history.add(point)
-            self._history.report(row, FAILED if value is None else self._signed(value))
-            self._history.end(row)
+            elif differences := self._constants.changed(config):
+                changed = differences | changed
+                set_aside.append((loss, point))
+            else:
+                unknown |= untold
+                unshared |= self._constants.unshared(config) if self._is_from_a_run else set()
+                row = self._history.add(point)
+                self._history.report(row, loss)
+                self._history.end(row)
         if len(outside) == len(evaluated):
             raise self._outside(outside[0])
+        best = sorted((it for it in set_aside if math.isfinite(it[0])), key=lambda it: it[0])
+        self._leads += tuple(self._filled(point) for _, point in best[: (self._warmup_size() + 1) // 2])
+        name, of_all = type(self).__name__, f"of {len(evaluated)} earlier trials"
         if outside:
-            warnings.warn(
-                f"{len(outside)} of {len(evaluated)} earlier trials lie outside this search space, such as "
-                f"{outside[0]!r}. {type(self).__name__} learns from the others.",
-                UserWarning,
-                stacklevel=2,
+            _warn(
+                f"{len(outside)} {of_all} lie outside this search space, such as {self._misfit(outside[0])}. "
+                f"{name} leaves them out."
+            )
+        if set_aside:
+            _warn(
+                f"{len(set_aside)} {of_all} ran with other constants: {', '.join(changed.values())}. Their "
+                f"scores may be on another scale, so {name} leaves those out, and tries their best configs "
+                "first. If the scores do compare, give (config, result) pairs with only the searched keys."
+            )
+        if unknown:
+            _warn(f"{name} learns from earlier trials without their value of {_with_reasons(unknown)}.")
+        if unshared:
+            _warn(
+                f"Only one of this sweep and the earlier one sets {', '.join(sorted(unshared))}. {name} "
+                "takes their scores to be comparable. If they aren't, start without the earlier trials."
             )
 
     def _next_config(self) -> dict[str, Any] | None:
@@ -209,13 +260,14 @@ class ModelSearch(Searcher):
             return self._pick(self._rank(rng), seed)
 
     def _spread(self, rng: np.random.Generator) -> Array:
-        """The next row of a Latin hypercube, and random points in case that one was tried."""
+        """Any leads, the next row of a Latin hypercube, and random points in case that one was tried."""
         rows = max(self._warmup_size(), 1)
         block, row = divmod(self._suggested - len(self._first_cubes), rows)
         strata = np.random.default_rng([self._seed, block, 1]).random((rows, self._cube.size)).argsort(axis=0)
         points = rng.random((256, self._cube.size))
         points[0] = (strata[row] + points[0]) / rows
-        return self._cube.snap(points)
+        leads = (lead for lead in self._leads if not self._history.times_tried(lead))
+        return np.vstack([*leads, self._cube.snap(points)])
 
     def _pick(self, ranked: Iterable[Array], seed: str) -> dict[str, Any] | None:
         """The best config that is new."""
@@ -276,6 +328,26 @@ class ModelSearch(Searcher):
 
     def _outside(self, config: Mapping[str, Any]) -> ValueError:
         return ValueError(
-            f"{type(self).__name__} can't learn from earlier configs such as {config!r}: they lie outside "
-            f"the search space. Each needs a value in range for {', '.join(dict.fromkeys(self._cube.keys))}."
+            f"{type(self).__name__} can't learn from earlier configs such as {self._misfit(config)}: they "
+            "lie outside the search space. Each needs a value in range for "
+            f"{', '.join(dict.fromkeys(self._cube.keys))}."
         )
+
+    def _misfit(self, config: Mapping[str, Any]) -> str:
+        unknown = self._cube.locate_partly(config)[1]
+        return repr(config) + (f", with no known value of {_with_reasons(unknown)}" if unknown else "")
+
+
+def _label(space: Any) -> str:
+    """The same for a space that was stored and has come back."""
+    return re.sub(
+        r" at 0x[0-9a-fA-F]+", "", repr(hide_secrets(spelled_out(space))) + repr(describe_space(space))
+    )
+
+
+def _with_reasons(unknown: dict[str, str]) -> str:
+    return ", ".join(f"{key} ({reason})" for key, reason in unknown.items())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=3)

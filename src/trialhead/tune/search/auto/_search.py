@@ -9,7 +9,6 @@ import numpy as np
 
 from trialhead.tune.search.auto._acquire import log_expected_improvement, maximise
 from trialhead.tune.search.auto._axes import Array
-from trialhead.tune.search.auto._earlier_run import read_earlier_trials
 from trialhead.tune.search.auto._model_search import ModelSearch
 from trialhead.tune.search.auto._surrogate import Surrogate, warp
 
@@ -29,7 +28,8 @@ class AutoSearch(ModelSearch):
         points_to_evaluate: Configs to try first. Keys that they leave out are drawn at random.
         seed: Wins over `TuneConfig(seed=)`.
         warm_start: Earlier trials to learn from: a `ResultGrid`, the path of a run, or a list of
-            `(config, result)` pairs, in which a result of None means that the trial failed.
+            `(config, result)` pairs, in which a result of None means that the trial failed. Of trials
+            that ran with other constants, it only tries the best configs first.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class AutoSearch(ModelSearch):
     ) -> None:
         super().__init__(None, metric, mode, points_to_evaluate, seed)
         if warm_start is not None:
-            self._start_from("warm_start", read_earlier_trials("warm_start", warm_start))
+            self._start_from("warm_start", warm_start)
 
     def _use_space(self, space: Mapping[str, Any]) -> None:
         super()._use_space(space)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trialhead.model.secrets import hide_secrets
 from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
 from trialhead.tune.search._dimensions import Params
 from trialhead.tune.search.sample import same_value
@@ -56,8 +57,8 @@ class HyperOptSearch(Adapter):
         for point in self._points if self._dimensions is None else ():
             if self._draws_for(point) is None:
                 raise ValueError(
-                    f"points_to_evaluate has {point!r}, which HyperOptSearch can't find in its space. Give "
-                    "every key a value that the space has, or write the space with tune's domains."
+                    f"points_to_evaluate has {hide_secrets(point)!r}, which HyperOptSearch can't find in its "
+                    "space. Give every key a value that the space has, or write it with tune's domains."
                 )
 
     def _ask(self, trial_id: str, seed: int) -> tuple[Config, Any]:

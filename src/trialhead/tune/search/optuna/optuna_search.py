@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.values import as_number, flatten, lookup
+from trialhead.model.secrets import hide_secrets
+from trialhead.model.values import as_number, flatten, lookup, opaque_leaves
 from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search.sample import same_value
 from trialhead.tune.search.searcher import Searcher
@@ -113,9 +114,11 @@ class OptunaSearch(Adapter):
             return super()._begin_at(trial_id, point, seed)
         reseed(self._sampler, seed)
         wanted = flatten(point)
-        trial = self._left_running(trial_id) or self._new_trial(trial_id, wanted)
+        shown = flatten(hide_secrets(point))  # The storage keeps all that is enqueued.
+        fixed = {key: value for key, value in wanted.items() if not any(opaque_leaves(shown[key]))}
+        trial = self._left_running(trial_id) or self._new_trial(trial_id, fixed)
         asked = self._run_definition(trial)
-        for key in wanted.keys() - trial.params.keys() - self._unused_keys:
+        for key in fixed.keys() - trial.params.keys() - self._unused_keys:
             self._unused_keys.add(key)
             warnings.warn(
                 f"points_to_evaluate has a starting value for '{key}' that was not used, because the space "
