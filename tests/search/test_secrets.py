@@ -8,6 +8,7 @@ import pytest
 from tests.schedulers.harness import FakeRun
 from tests.schedulers.test_population import SAVED, doubling_pbt, pbt
 from tests.search.driving import SEARCHERS, Sweep
+from tests.search.test_auto_in_tuner import fit as fit_in
 from trialhead import tune
 from trialhead.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay
 from trialhead.tune.search import create_searcher
@@ -57,6 +58,19 @@ def test_the_secrets_of_earlier_trials_are_not_kept(name, tmp_path):
     model = tune.choice([None, {"width": tune.uniform(0, 1), "token": "sk-Rotated9"}])
     assert Sweep(searcher, {"model": model, "api_key": "sk-Rotated9"}).searcher.warmup()[0] == 1
     searcher.save_to_dir(str(tmp_path))
+    assert not holds_a_key(tmp_path)
+
+
+def test_a_run_whose_searcher_learned_from_another_with_secrets_can_be_restored(tmp_path):
+    def trainable(config):
+        return {"loss": config["x"]}
+
+    searcher, space = create_searcher("optuna"), {"x": tune.uniform(0, 1), "api_key": KEYS[1]}
+    searcher.add_evaluated_point({"x": 0.5, "api_key": KEYS[0]}, 0.5)
+    fit_in(tmp_path, trainable, space, search_alg=searcher)
+    results = tune.Tuner.restore(str(tmp_path / "run"), trainable, param_space=space, num_samples=2).fit()
+    assert len(results) == 2
+    assert not [finding for finding in results.why() if finding.code.startswith("searcher-not")]
     assert not holds_a_key(tmp_path)
 
 

@@ -37,7 +37,9 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             yield Finding(CODE, "info", summary, ("Until then it draws configs at random.",), topic="warming")
         return
     ends = sorted(job.ended_at for job in completed(state) if job.ended_at is not None)
-    guided = [job for job in jobs if bisect_right(ends, job.submitted_at) >= needs] if has >= needs else []
+    heard = sum(_first_heard(job) <= jobs[-1].submitted_at for job in jobs)
+    to_wait_for = needs - max(0, has - heard)  # The rest came from a warm start.
+    guided = [job for job in jobs if has >= needs and bisect_right(ends, job.submitted_at) >= to_wait_for]
     at_once, count = _most_at_once(jobs), len(jobs)
     if has < needs and count <= needs:
         yield _never_warm(state, searcher, max(3 * needs, 20 * repeat))
@@ -104,6 +106,10 @@ def _room(state: RunState) -> float:
     asked = total(next(iter(state.jobs.values())).request.bundles)
     fits = [have.get(name, 0) / amount for name, amount in asked.items() if amount]
     return min([*fits, state.spec.max_concurrent or math.inf])
+
+
+def _first_heard(job: Job) -> float:
+    return job.rows[0].report.t if job.rows else job.ended_at or math.inf
 
 
 def _ran_whole(jobs: list[Job], has: int, needs: int) -> bool:

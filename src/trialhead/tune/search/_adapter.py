@@ -14,7 +14,7 @@ from trialhead.model.errors import MissingExtraError
 from trialhead.model.secrets import hide_secrets
 from trialhead.model.values import lookup
 from trialhead.tune.search._dimensions import Dimensions, Feature
-from trialhead.tune.search.earlier import Constants
+from trialhead.tune.search.earlier import Constants, plain_config
 from trialhead.tune.search.points import checked_points, pin
 from trialhead.tune.search.resolve import resolve
 from trialhead.tune.search.searcher import Searcher
@@ -193,7 +193,7 @@ class Adapter(Searcher):
         if pruned and intermediate_values:
             value = intermediate_values[-1]  # As for a trial of this run that is stopped early.
         self.replayable = False  # Its constructor arguments no longer say all that it knows.
-        self._evaluated.append((hide_secrets(parameters), None if error else value))
+        self._evaluated.append((plain_config(parameters), None if error else value))
         if self._is_open:
             self._learn(*self._evaluated[-1])
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, Literal
 
-from trialhead.model.secrets import is_hidden
-from trialhead.model.values import SCALARS, opaque_leaves
+from trialhead.model.secrets import HIDDEN
+from trialhead.model.values import SCALARS
 from trialhead.tune.search.earlier import is_alike
 from trialhead.tune.search.sample import Float, Function, Integer, same_value
 from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, hidden_at, parse, refill
@@ -71,6 +71,10 @@ class Dimension:
         if self.step:  # With the float error that the optimiser's own arithmetic has.
             return min(self.low + round((value - self.low) / self.step) * self.step, self.high)
         return float(value)
+
+
+def _is_hidden(value: Any) -> bool:
+    return isinstance(value, str) and HIDDEN in value
 
 
 def _exact(number: float) -> Fraction:
@@ -169,7 +173,7 @@ class Dimensions:
     def _encode(self, node: Node, value: Any, exact: bool) -> Params | None:
         """`exact` holds inside a choice, where constants tell the branches apart."""
         if not node.varies:
-            return {} if not exact or same_value(node.source, value) or is_hidden(value) else None
+            return {} if not exact or same_value(node.source, value) or _is_hidden(value) else None
         if isinstance(node, Container):
             return self._encode_children(node, value, exact)
         dimension = self._of.get(node)
@@ -177,10 +181,10 @@ class Dimensions:
             if not node.source.is_valid(value) or not math.isclose(node.source.nearest(value), value):
                 return None
             return {dimension.name: dimension.to_param(value)} if dimension else {}
-        for at, branch in enumerate(() if is_hidden(value) else node.branches):
+        for at, branch in enumerate(() if _is_hidden(value) else node.branches):
             if (params := self._encode(branch, value, exact=True)) is not None:
                 return {dimension.name: dimension.options[at]} | params if dimension else params
-        if dimension and any(opaque_leaves(value)):  # From a run that was read without its objects.
+        if dimension:  # A run that was read without its objects has only their reprs.
             alike = [
                 at for at, it in enumerate(node.branches) if not it.varies and is_alike(it.source, value)
             ]

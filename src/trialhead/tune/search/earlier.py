@@ -11,7 +11,7 @@ from trialhead.model.capture import capture, short_repr
 from trialhead.model.secrets import HIDDEN, hide_secrets
 from trialhead.model.values import Opaque
 from trialhead.tune.search.sample import same_value
-from trialhead.tune.search.space import Path, entries, is_grid, key_of, leaves, parse
+from trialhead.tune.search.space import Path, entries, is_grid, key_of, leaves, parse, refill
 
 
 class Constants:
@@ -69,3 +69,15 @@ def is_alike(value: Any, stored: Any) -> bool:
 
 def _text(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(capture(hide_secrets(value), short_repr)))
+
+
+def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a searcher may keep of an earlier config."""
+    return dict(_plain(hide_secrets(dict(config))))
+
+
+def _plain(value: Any) -> Any:
+    """Stand-ins point into the earlier run's folder, so only their text is kept."""
+    if isinstance(value, dict | list | tuple):
+        return refill(value, {name: _plain(item) for name, item in entries(value)})
+    return value.text if isinstance(value, Opaque) else value

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trialhead.model.secrets import hide_secrets
-from trialhead.model.values import Opaque, flatten
-from trialhead.tune.search.space import entries, refill
+from trialhead.model.values import flatten
+from trialhead.tune.search.earlier import plain_config
 
 EarlierTrial = tuple[dict[str, Any], dict[str, float] | None]
 """A config, and the numbers of its last result, or None if it failed."""
@@ -69,14 +69,3 @@ def _is_pair(pair: Any) -> bool:
 def _numbers(result: Mapping[str, Any]) -> dict[str, float]:
     flat = flatten({key: value for key, value in result.items() if key != "config"})
     return {str(key): float(value) for key, value in flat.items() if isinstance(value, numbers.Real)}
-
-
-def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(_plain(hide_secrets(dict(config))))
-
-
-def _plain(value: Any) -> Any:
-    """Stand-ins point into the earlier run's folder, so only their text is kept."""
-    if isinstance(value, dict | list | tuple):
-        return refill(value, {name: _plain(item) for name, item in entries(value)})
-    return value.text if isinstance(value, Opaque) else value

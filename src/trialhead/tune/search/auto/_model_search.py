@@ -17,9 +17,9 @@ from threadpoolctl import ThreadpoolController
 from trialhead.model.secrets import hide_secrets
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._cube import Cube
-from trialhead.tune.search.auto._earlier_run import EarlierTrial, plain_config, read_earlier_trials, values_of
+from trialhead.tune.search.auto._earlier_run import EarlierTrial, read_earlier_trials, values_of
 from trialhead.tune.search.auto._history import FAILED, History
-from trialhead.tune.search.earlier import Constants
+from trialhead.tune.search.earlier import Constants, plain_config
 from trialhead.tune.search.points import checked_points, pin
 from trialhead.tune.search.searcher import Searcher, check_count
 from trialhead.tune.search.space import describe_space, spelled_out, varying_keys
