@@ -19,7 +19,7 @@ from trialhead.train.data import Batches
 
 
 def loader_of_all_rows(batches: Batches, args: Any) -> Any:
-    """Every rank holds the whole table, so this also has the rows that no shard got."""
+    """Every rank holds the whole table, so the batches can be dealt out whole, as one process forms them."""
 
     def read(rows: list[int]) -> Any:
         batch = batches._read(np.array(rows, np.int64))
