@@ -112,8 +112,39 @@ def test_working_dir_py_modules_and_env_vars_reach_a_node_that_cannot_see_them(c
 
 
 @inside
-def test_a_module_that_was_not_shipped_is_named_with_the_way_to_ship_it(cluster, tmp_path):
-    folder = project_in(cluster, "not-shipped", tmp_path, "import helper", "return {'value': helper.VALUE}")
+def test_a_node_runs_the_code_as_of_fit_and_finds_shipped_files_beside_it(cluster, tmp_path):
+    package = cluster.head_only / "edited_library"
+    package.mkdir()
+    (package / "__init__.py").write_text("VALUE = 30\n")
+    steps = (
+        f"trialhead.init(runtime_env={{'working_dir': '.', 'py_modules': [{str(package)!r}]}}); import ray",
+        "trialhead.cluster_resources()",
+        f"open({str(package / '__init__.py')!r}, 'w').write('VALUE = 40')",
+        "open('helper.py', 'w').write('VALUE = 8'); open('added.py', 'w').write('VALUE = 200')",
+    )
+    body = (
+        "import added, helper, edited_library as library; "
+        "beside = open(os.path.dirname(helper.__file__) + '/number.txt').read(); "
+        "return {'value': helper.VALUE + library.VALUE + added.VALUE + int(beside)}"
+    )
+    folder = project_in(cluster, "edited", tmp_path, "; ".join((*steps, "assert ray.is_initialized()")), body)
+    (folder / "number.txt").write_text("1000")
+    done = cluster.run("script.py", cwd=folder)
+    assert "value: 1248" in done.stdout, done
+
+
+@inside
+def test_the_projects_modules_reach_a_node_without_being_shipped(cluster, tmp_path):
+    done = cluster.run("script.py", cwd=project_in(cluster, "not-shipped", tmp_path))
+    assert "value: 7" in done.stdout, done
+
+
+@inside
+def test_a_package_that_a_node_lacks_is_named_with_the_way_to_ship_it(cluster, tmp_path):
+    init = "sys.path.append('site-packages'); import helper"
+    folder = project_in(cluster, "not-installed", tmp_path, init, "return {'value': helper.VALUE}")
+    (folder / "site-packages").mkdir()
+    (folder / "helper.py").rename(folder / "site-packages/helper.py")
     done = cluster.run("script.py", cwd=folder)
     assert done.returncode == 1, done
     text = c.text_of(c.problems(tmp_path / "run")["worker-start-failed"])

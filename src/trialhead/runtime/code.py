@@ -69,13 +69,15 @@ class Code:
             text = "\n".join(parts)
             imports.add_text(text.encode(errors="replace"), _package_of(file) if "from ." in text else "")
             files[file] = _digest(text)
-        script = os.path.realpath(script_file() or "-")
-        used = {*imports.files, *files, script}
+        main = script_file()
+        is_theirs = main and os.path.dirname(main) != os.path.dirname(sys.executable)  # And not pytest, say.
+        script = [os.path.realpath(main)] if main and is_theirs else []
+        used = {*imports.files, *files, *script}
         unsure = set(snapshot.files()) - used if imports.by_computed_name else set()
         for file in imports.files | unsure:
             files[file] = hashlib.sha256(snapshot.text_of(file) or b"").hexdigest()[:8]
         if snapshot.origin is None:
-            places = [*map(os.path.dirname, (script, *sorted(used - {"__main__"}))), os.getcwd()]
+            places = [*map(os.path.dirname, (*script, *sorted(used - {"__main__"}))), os.getcwd()]
             snapshot.origin = (own_command(), *git_state(filter(frozen.is_project, places), used))
         alone = version_of(function)
         self.version = _digest(name_of(function), *sorted(files.values())) if files else alone

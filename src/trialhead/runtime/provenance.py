@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
 
 from trialhead.model.secrets import Secrets, secrecy_of
 from trialhead.model.version import VERSION
@@ -44,8 +43,7 @@ def own_command() -> tuple[str, ...]:
 
 def git_state(folders: Iterable[str], used: Collection[str]) -> tuple[str | None, bool | None]:
     """The commit of the first folder that is in a repository, and whether the tree differs from it."""
-    above = (it for folder in folders for it in (Path(folder), *Path(folder).parents))
-    top = next((it for it in above if os.path.exists(it / ".git")), None)
+    top = next(filter(None, map(_repository_of, folders)), None)
     if top is None:
         return None, None
     status = _git(top, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "-unormal")
@@ -60,8 +58,15 @@ def git_state(folders: Iterable[str], used: Collection[str]) -> tuple[str | None
     return (None, None) if commit == "(initial)" else (commit, is_dirty)
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
-    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(folder), *arguments]
+def _repository_of(folder: str) -> str | None:
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return folder
+
+
+def _git(folder: str, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *arguments]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=GIT_TIMEOUT_S

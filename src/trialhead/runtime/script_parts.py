@@ -28,7 +28,7 @@ class _Source:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 tree, module = ast.parse(text), compile(text, "", "exec", dont_inherit=True)
-        except (SyntaxError, ValueError):
+        except (SyntaxError, ValueError, RecursionError):
             return
         texts: dict[tuple[int, str], str] = {}
         for node in ast.walk(tree):
@@ -78,7 +78,7 @@ def parts_used(codes: Iterable[CodeType], in_script: set[str]) -> dict[str, list
     parts: dict[str, set[str]] = {}
     for file, its_codes in by_file.items():
         is_generated = file.startswith("<") and script and script != file  # A dataclass's methods, say.
-        if is_project(real := os.path.realpath(file)) and not is_generated:
+        if is_project(file) and is_project(real := os.path.realpath(file)) and not is_generated:
             # A notebook's cells have other names in each session.
             found = parts.setdefault(real if os.path.isfile(real) else "__main__", set())
             found.update(_parts_of(file, its_codes, in_script if file == script else set()))

@@ -48,7 +48,7 @@ class Snapshot:
 
     @classmethod
     def take(cls, path: Iterable[str]) -> Snapshot:
-        real = dict.fromkeys(os.path.realpath(entry) for entry in path)
+        real = dict.fromkeys(os.path.realpath(entry) for entry in path if is_project(entry))
         snapshot = cls([root for root in real if is_project(root) and os.path.isdir(root)])
         mapped = [it for it in _editable_folders() if is_project(it)]
         snapshot._search([*snapshot.roots, *mapped])
@@ -79,24 +79,25 @@ class Snapshot:
         folder, name = os.path.split(file)
         if name not in self.folders.get(folder, ()) and not self._is_sealed and os.path.isfile(file):
             with contextlib.suppress(OSError):
-                text = read(file)
-                self.folders.setdefault(folder, {})[name] = text
-                above = os.path.dirname(folder)
-                while any((above + os.sep).startswith(root + os.sep) for root in self.roots) and above != "/":
-                    self.folders.setdefault(above, {})  # It may be a namespace package.
-                    above = os.path.dirname(above)
+                self._add(file)
         return self.folders.get(folder, {}).get(name)
+
+    def _add(self, file: str) -> None:
+        folder, name = os.path.split(file)
+        text, above = read(file), folder
+        while above not in self.folders:  # Those up to a root may be namespace packages.
+            self.folders[above] = {}
+            if any(above.startswith(root + os.sep) for root in self.roots):
+                above = os.path.dirname(above)
+        self.folders[folder][name] = text
 
     def _search(self, roots: Sequence[str]) -> None:
         """Nearest first, so that a limit leaves out what is least likely to be imported."""
         queue, seen = deque(roots), set(roots)
-        folders = files = size = 0
+        files = size = 0
         deadline = time.monotonic() + MAX_SECONDS
         while queue:
             folder = queue.popleft()
-            if (folders := folders + 1) > MAX_FOLDERS:
-                self.limit = f"{MAX_FOLDERS:,} folders"
-                return
             for entry in self._entries(folder, is_root=folder in roots):
                 if time.monotonic() > deadline:
                     self.limit = f"{MAX_SECONDS:g} s"
@@ -107,8 +108,12 @@ class Snapshot:
                         if files > MAX_FILES or size > MAX_BYTES:
                             self.limit = f"{MAX_FILES:,} files or {MAX_BYTES >> 20} MiB"
                             return
-                        self.text_of(entry.path)
+                        if entry.is_file():
+                            self._add(entry.path)
                     elif entry.is_dir() and entry.name not in _SKIPPED:
+                        if len(seen) >= MAX_FOLDERS:
+                            self.limit = f"{MAX_FOLDERS:,} folders"
+                            continue
                         real = os.path.realpath(entry) if entry.is_symlink() else entry.path
                         if real not in seen and is_project(real):
                             seen.add(real)
@@ -206,7 +211,8 @@ class Imports:
             spec = importlib.util.find_spec(name)
             assert spec
             places = spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")]
-            if ours := [it for it in map(os.path.realpath, places) if is_project(it)]:
+            # Some installers fill site-packages with links, so a path counts before and after them.
+            if ours := list(filter(is_project, map(os.path.realpath, filter(is_project, places)))):
                 self._take(name, ours)
             if not ours or name in self._snapshot.tops:
                 self.libraries.add(name)

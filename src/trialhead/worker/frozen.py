@@ -37,27 +37,28 @@ _get_code, _get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
 _folders: dict[str, dict[str, bytes]] = {}  # By real path on the driver: the text of each file.
 _tops: dict[str, str] = {}  # Where the driver has each top-level module and package.
 _copies: dict[str, str] = {}  # Paths on this node, with the driver's that each is a copy of.
+_scratch = ""  # The snapshot's folder, which goes with the template.
 has_imported_project = False
 
 
-def is_project(real_path: str) -> bool:
-    path = real_path + os.sep
+def is_project(path: str) -> bool:
+    path += os.sep
     return not (path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path)
 
 
 def read(file: str) -> bytes:
-    with open(file, "rb") as opened:
+    with open(file, "rb", 0) as opened:
         return opened.read()
 
 
 def install(file: str | None) -> None:
     """Replaces the snapshot that this process, its forks and its subprocesses import from."""
-    global _folders, _tops, _copies
+    global _folders, _tops, _copies, _scratch
     _folders, _tops, _copies = {}, {}, {}
     os.environ.pop(VARIABLE, None)
     if file and os.path.exists(file):  # A subprocess may have left its machine or container.
         _folders, _tops, roots, _ = marshal.loads(read(file))
-        os.environ[VARIABLE] = file
+        os.environ[VARIABLE], _scratch = file, os.path.dirname(file)
         if SHIPPED_VARIABLE in os.environ:
             _find_copies(roots)
     if _finder_for not in sys.path_hooks:
@@ -125,23 +126,26 @@ def _frozen_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     global has_imported_project
     path = os.fspath(loader.get_filename(name))
     text = _text_of(path)
-    has_imported_project |= text is not None or is_project(_real(os.path.dirname(path)))
     if text is None:
         return _get_code(loader, name)
+    has_imported_project = True
     with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling will say what is wrong.
         lines = [line + "\n" for line in importlib.util.decode_source(text).removesuffix("\n").split("\n")]
         linecache.cache[path] = (len(text), None, lines, path)  # With no time, it is never read again.
     if type(loader) is not SourceFileLoader:  # A type checker's, say, which rewrites the code.
         return loader.source_to_code(text, path)
     # Python's own cache goes by the second and the size, and so may be of another text.
-    cache = importlib.util.cache_from_source(path, optimization=f"trialhead{sys.flags.optimize}")
-    header = importlib.util.MAGIC_NUMBER + importlib.util.source_hash(os.fsencode(path) + text)
+    key = importlib.util.source_hash(os.fsencode(f"{path} {sys.flags.optimize} ") + text)
+    header = importlib.util.MAGIC_NUMBER + key
+    if sys.dont_write_bytecode or not os.access(os.path.dirname(path), os.W_OK):
+        cache = os.path.join(_scratch, f".{header.hex()}")
+    else:
+        cache = importlib.util.cache_from_source(path, optimization="trialhead")
     with contextlib.suppress(OSError, EOFError, ValueError):
         if (cached := read(cache)).startswith(header):
             return marshal.loads(cached[len(header) :])  # type: ignore[no-any-return]
     code = loader.source_to_code(text, path)
-    if not sys.dont_write_bytecode and os.path.exists(path):
-        loader.set_data(cache, header + marshal.dumps(code))
+    loader.set_data(cache, header + marshal.dumps(code))
     return code
 
 

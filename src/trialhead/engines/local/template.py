@@ -104,10 +104,15 @@ class Template:
     def freeze(self, sources: bytes) -> None:
         """What it imports and forks from here on takes the project's code from this snapshot."""
         if sources and sources not in self._snapshots:
-            os.makedirs(self._scratch, 0o700, exist_ok=True)
             path = os.path.join(self._scratch, f".snapshot-{len(self._snapshots)}")
-            with open(path, "wb") as file:
-                file.write(sources)
+            try:
+                os.makedirs(self._scratch, 0o700, exist_ok=True)
+                with open(path, "wb") as file:
+                    file.write(sources)
+            except OSError as error:
+                advice = "Make room there, or set TMPDIR to another folder."
+                what = f"The project's code can't be put in {self._scratch} for the workers"
+                raise OSError(error.errno, f"{what}: {error.strerror}. {advice}") from None
             self._snapshots[sources] = path
         if (wanted := self._snapshots.get(sources)) != self._snapshot:
             self._snapshot = wanted
