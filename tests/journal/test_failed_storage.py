@@ -4,12 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
-from trialhead.journal import JournalWriter, lease_holder
-from trialhead.model import events as ev
-from trialhead.storage import StorageError, open_storage
-
 OWN_MOUNTS = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 # Root ignores file modes, unless it gives that up.
 AS_A_USER = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
@@ -107,17 +101,3 @@ writer.close()
 assert latest_claim(storage)[1].failure is None
 """
     on_a_small_disk(script, tmp_path)
-
-
-def test_after_an_outage_that_ended_it_a_driver_can_take_its_run_again(bucket, relay, monkeypatch):
-    monkeypatch.setenv("TRIALHEAD_STORAGE_RETRY_S", "0.2")
-    storage = open_storage(bucket.uri)
-    writer = JournalWriter(storage)
-    list(writer.history())
-    relay.cut()
-    writer.append(ev.SchedulerIdled(1.0))
-    with pytest.raises(StorageError):
-        writer.close()
-    relay.mend()
-    assert lease_holder(storage) is None
-    JournalWriter(storage).close()

@@ -215,6 +215,9 @@ def test_an_outage_that_lasts_fails_the_writer(bucket, relay, monkeypatch):
     for act in (writer.flush, writer.sync, writer.close):
         with pytest.raises(StorageError, match="unavailable"):
             act()
+    relay.mend()
+    assert lease_holder(open_storage(bucket.uri)) is None  # Though its process lives on.
+    JournalWriter(open_storage(bucket.uri)).close()
 
 
 def test_a_bad_lease_timeout_is_refused(tmp_path, monkeypatch):
