@@ -1,5 +1,6 @@
 """`prepare_data_loader` on a gang, against torch alone on one process."""
 
+import copy
 import itertools
 import math
 import os
@@ -193,6 +194,19 @@ def test_batches_of_one_row_repeat_as_few_as_they_must_and_the_run_says_so(tmp_p
 
     assert got == [[0, 2, 4], [1, 3, 4]]
     assert "loader-repeats-rows" in repr(events_of(tmp_path / "run", ev.Noted))
+
+
+def test_passes_side_by_side_and_those_of_a_copy_are_whole_and_differ(tmp_path):
+    def loop():
+        loader = prepare_data_loader(data.DataLoader(range(ROWS), 4, shuffle=True))
+        firsts = [next(iter(loader)).tolist() for _ in range(2)]
+        assert firsts[0] != firsts[1]
+        together = [read(batches) for batches in zip(*zip(loader, loader, strict=True), strict=True)]
+        copied = copy.deepcopy(loader)
+        return [flat(each) for each in (*together, read(copied), read(loader))]
+
+    passes = [flat(each) for each in zip(*on_ranks(tmp_path, loop, 2), strict=True)]
+    assert [sorted(each) for each in passes] == [list(range(ROWS))] * 4 and len({*map(tuple, passes)}) == 4
 
 
 def test_a_pass_that_rank_zero_breaks_off_hangs_no_other_rank_and_is_named(tmp_path):

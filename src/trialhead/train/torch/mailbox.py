@@ -16,18 +16,21 @@ _last_sent: dict[tuple[str, int], str] = {}
 class Mailbox:
     """A rank's nth mailbox of a name is joined to the other ranks' nth of that name."""
 
-    def __init__(self, name: str, rank: int) -> None:
-        self._store, self._rank = _store(), rank
-        self._name = f"trialhead/{name}/{self._store.add(f'trialhead/{name}/opened/{rank}', 1)}"
+    def __init__(self, name: str) -> None:
+        self._name = f"trialhead/{name}/{_count(f'trialhead/{name}/opened')}"
+
+    def next_number(self) -> int:
+        """Counted in the store, so that a copy of this mailbox never uses a number again."""
+        return _count(f"{self._name}/numbers")
 
     def send(self, rank: int, subject: str, message: Any) -> None:
         key = _last_sent[self._name, rank] = f"{self._name}/{subject}/{rank}"
-        self._store.set(key, pickle.dumps(message))
+        _store().set(key, pickle.dumps(message))
 
     def receive(self, subject: str) -> Any:
-        key = f"{self._name}/{subject}/{self._rank}"
-        message = pickle.loads(self._store.get(key))
-        self._store.delete_key(key)
+        key = f"{self._name}/{subject}/{dist.get_rank()}"
+        message = pickle.loads(_store().get(key))
+        _store().delete_key(key)
         return message
 
 
@@ -47,6 +50,10 @@ def delivering(rank: int) -> Iterator[None]:
         ended = f"trialhead/ended/{reader}"
         while store.check([key]) and not store.check([ended]) and time.monotonic() < deadline:
             time.sleep(0.01)  # A store can't wait for either of two keys.
+
+
+def _count(name: str) -> int:
+    return int(_store().add(f"{name}/{dist.get_rank()}", 1))
 
 
 def _store() -> Any:

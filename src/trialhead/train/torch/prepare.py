@@ -63,8 +63,15 @@ def prepare_data_loader(
     session, loader = active_session("torch.prepare_data_loader"), data_loader
     # A subclass may rely on its own sampler, which a single worker has no need to replace.
     is_replaceable = session.launch.ranks.world_size > 1 or type(loader) is data.DataLoader
-    if add_dist_sampler and is_replaceable and not isinstance(loader.dataset, data.IterableDataset):
-        loader = with_shared_sampler(loader, session)
+    if add_dist_sampler and isinstance(loader.dataset, data.IterableDataset):
+        if session.launch.ranks.world_size > 1:
+            message = (
+                f"prepare_data_loader doesn't split {type(loader.dataset).__name__}, an IterableDataset: "
+                "each rank reads all that its own copy yields. Let that pick its rows by get_world_rank()."
+            )
+            session.note("info", "loader-not-split", message)
+    elif add_dist_sampler and is_replaceable:
+        loader = with_shared_sampler(loader)
     if move_to_device and (device := get_device()).type != "cpu":
         return _on_device(loader, device, auto_transfer)
     return loader

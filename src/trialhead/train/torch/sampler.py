@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from trialhead.train._run.program import active_session
 from trialhead.train.torch.mailbox import Mailbox
 from trialhead.train.torch.seeds import Seeds
 from trialhead.train.torch.steps import Batch, Step, steps_of_batches, steps_of_rows
@@ -30,10 +31,10 @@ _PASSES_DIFFER = (
 )
 
 
-def with_shared_sampler(loader: data.DataLoader[Any], session: Session) -> data.DataLoader[Any]:
+def with_shared_sampler(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
     if _Sampler in (type(loader.sampler), type(loader.batch_sampler)):
         return loader
-    share = _Share(loader, session)
+    share = _Share(loader)
     if loader.batch_sampler is None:
         samplers: dict[str, Any] = {"sampler": _Sampler(share, loader.sampler, batches=False)}
     else:
@@ -134,6 +135,7 @@ class _Pass:
     def __next__(self) -> Any:
         if self._items is None:
             self._items, self.from_start = itertools.tee(self._begin(self))
+            del self._begin  # It holds the pass before.
         self.calls += 1
         if self.calls > self._peek_calls:
             self.from_start = None
@@ -143,8 +145,8 @@ class _Pass:
 class _Share:
     """Every rank draws, which keeps equally seeded generators in step, and rank 0's order counts."""
 
-    def __init__(self, loader: data.DataLoader[Any], session: Session) -> None:
-        self.session, self.world_size = session, session.launch.ranks.world_size
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self.world_size = self.session.launch.ranks.world_size
         self.is_batched = loader.batch_sampler is not None
         self.source: Any = loader.batch_sampler if self.is_batched else loader.sampler
         samplers: list[Any] = [self.source]
@@ -162,23 +164,33 @@ class _Share:
         self._peek_calls = 1 + loader.num_workers * (loader.prefetch_factor or 0)
         self._last: _Pass | None = None
         self._broke_off = False  # Whether the last pass was left before its end.
-        self._sent = itertools.count()
         self._mailbox: Mailbox | None = None
         if self.ranks > 1 and not self.is_sequential:
             # Named by what it loads, so that a loader which one rank alone prepares mixes nothing up.
             rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-            self._mailbox = Mailbox(f"loader of {rows} rows", session.launch.ranks.world_rank)
+            self._mailbox = Mailbox(f"loader of {rows} rows")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    @property
+    def session(self) -> Session:
+        return active_session("torch.prepare_data_loader")
 
     def begin_pass(self) -> _Pass:
         """A look at one batch, which rank 0 may take alone, leaves its order to the loop that follows."""
+        last = self._last
 
         def begin(new: _Pass) -> Iterator[Any]:
-            self._last = new
-            return peeked if peeked and self.epochs.is_used else self._items(self.epochs.begin_pass())
+            is_next, self._last = last is self._last, new
+            if last and is_next and is_after_a_peek and last.from_start and self.epochs.is_used:
+                return last.from_start
+            return self._items(self.epochs.begin_pass())
 
-        new, last = _Pass(begin, self._peek_calls), self._last
-        is_peek = self.world_size > 1 and last and last.calls == self._peek_calls and last.line != new.line
-        peeked = last.from_start if last and is_peek else None
+        new = _Pass(begin, self._peek_calls)
+        is_after_a_peek = (
+            self.world_size > 1 and last and last.calls == self._peek_calls and last.line != new.line
+        )
         return new
 
     def _items(self, epoch: int | None) -> Iterator[Any]:
@@ -195,7 +207,7 @@ class _Share:
 
     def _parts(self, epoch: int | None, broke_off: bool) -> Iterator[list[Batch]]:
         rank, steps, mailbox = self.session.launch.ranks.world_rank, self._steps(), self._mailbox
-        number = next(self._sent)
+        number = mailbox.next_number() if mailbox else 0
         for index in itertools.count():
             with contextlib.nullcontext() if epoch is None else self._seeds.at(epoch, index):
                 part, is_last = self._draw_part(steps)
@@ -207,7 +219,7 @@ class _Share:
             elif mailbox:
                 at, has_broken_off, mine, is_last = mailbox.receive(f"{number}/{index}")
                 while epoch is not None and (at is None or at < epoch):  # Rank 0 made that pass alone.
-                    at, _, mine, is_last = mailbox.receive(f"{(number := next(self._sent))}/0")
+                    at, _, mine, is_last = mailbox.receive(f"{(number := mailbox.next_number())}/0")
                 if epoch is None and has_broken_off and not broke_off:
                     self.session.note("warning", "loader-passes-differ", _PASSES_DIFFER)
             yield mine

@@ -55,7 +55,7 @@ class Seeds:
         is_seeded = self._torch == torch.initial_seed()
         self._others = [self._torch if is_seeded or it in _untouched else it for it in _global_digests()]
         self._held = [
-            (vars(sampler), name, _seed_of(value))
+            (sampler, name, _seed_of(value))
             for sampler in samplers
             for name, value in getattr(sampler, "__dict__", {}).items()
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
@@ -74,7 +74,8 @@ class Seeds:
             torch.default_generator.manual_seed(mixed(self._torch))
             np.random.seed(mixed(self._others[0]))
             random.seed(mixed(self._others[1]))
-            for fields, name, seed in self._held:
+            for sampler, name, seed in self._held:
+                fields = vars(sampler)
                 undo.callback(fields.__setitem__, name, fields[name])
                 fields[name] = _like(fields[name], mixed(seed))
             yield
