@@ -349,7 +349,7 @@ def _secrets_in_object(root: Any) -> list[Any]:
 
 
 def _fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, (type, types.ModuleType, types.FunctionType, enum.Enum, os.PathLike)):
+    if isinstance(value, (type, types.ModuleType, types.FunctionType, enum.Enum, os.PathLike, Opaque)):
         return
     with suppress(Exception):  # A user's mapping or property may raise anything.
         if isinstance(value, Mapping):
@@ -358,6 +358,8 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
             yield from zip(names, value, strict=True)
         elif isinstance(value, (list, tuple, set, frozenset)):
             yield from ((None, item) for item in value)
+        elif getattr(type(value), "_drops_own_secret", False):  # As a tracker's callback does when pickled.
+            yield from value.__getstate__().items()
         else:
             yield from getattr(value, "__dict__", {}).items()
             slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
