@@ -120,6 +120,7 @@ def test_a_run_records_its_commit_command_and_packages(tmp_path):
     words = ("--api-key", "<hidden>", "--password=<hidden>", "--lr", "0.1")
     assert made.command == (sys.executable, str(tmp_path / "script.py"), *words)
     assert made.packages["pyyaml"] == importlib.metadata.version("pyyaml")
+    assert "logging" not in made.packages
     stored = b"".join(it.read_bytes() for it in run.rglob("*") if it.is_file())
     assert b"sk-0123" not in stored
     assert b"hunter" not in stored

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Sequence
@@ -36,8 +37,9 @@ def command_line(words: Sequence[str]) -> tuple[str, ...]:
 
 def own_command() -> tuple[str, ...]:
     words = list(sys.orig_argv)
-    if sys.argv[:1] == ["-c"] and len(words) > len(sys.argv):
-        words[-len(sys.argv)] = "..."  # It is source, which a run doesn't store.
+    flag = next((at for at, word in enumerate(words) if re.fullmatch("-[a-zA-Z]*c", word)), None)
+    if flag and sys.argv[:1] == ["-c"]:
+        words[flag + 1 : flag + 2] = ["..."]  # It is source, which a run doesn't store.
     return command_line(words)
 
 
@@ -85,7 +87,8 @@ def package_versions(imported: Iterable[str]) -> dict[str, str]:
                     name, _, version = entry.removesuffix(".dist-info").partition("-")
                     installed.setdefault(name.lower(), version)
     versions = {"python": sys.version.split()[0], "trialhead": VERSION}
-    for name in sorted({*imported, *(it for it in _FRAMEWORKS if it in sys.modules)}):
+    names = {*imported, *(it for it in _FRAMEWORKS if it in sys.modules)}
+    for name in sorted(names - sys.stdlib_module_names - {"cloudpickle"}):
         name_there = _DISTRIBUTIONS.get(name, name).lower()
         loaded = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
         found = loaded if isinstance(loaded, str) and name != "ray" else installed.get(name_there)
