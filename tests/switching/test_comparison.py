@@ -40,7 +40,7 @@ def leave_out_the_latest(result):
 def test_a_grid_with_checkpoints_retention_and_a_failure(observed):
     rays, ours = (it["grid_with_checkpoints"] for it in observed)
     assert rays["counts"] == [4, 1, 3]
-    for trial in ours["trials"][:3]:
+    for trial in (it for it in ours["trials"] if not it["is_value_error"]):
         leave_out_the_latest(trial)
     for heard in rays["callback"].values():  # Ray calls on_trial_complete before it sets the status.
         heard[-1] = heard[-1].replace("complete RUNNING", "complete TERMINATED")

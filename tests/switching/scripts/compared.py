@@ -105,7 +105,11 @@ class Diary(tune.Callback):
 
 def climb(config, curve):
     for step, height in enumerate(curve, 1):
-        if (config["model"]["width"], config["lr"], step) == (2, 0.5, 3):
+        if (config["model"]["width"], config["lr"], step) == (
+            1,
+            0.5,
+            3,
+        ):  # Ray would let a failed leader win.
             raise ValueError("diverged")
         metrics = {"score": height * config["product"], "eval": {"step": step}, "timesteps_this_iter": 10}
         save(tune, metrics)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead.core.rows import last_result_of
 from trialhead.core.score import best_job
 from trialhead.model.errors import NotARunError
+from trialhead.model.layout import sweep_address
 from trialhead.model.specs import Objective
 from trialhead.model.values import flatten
 from trialhead.results import Result, RunView, frames, open_run, ranking
@@ -79,7 +80,8 @@ class ExperimentAnalysis:
 
     @property
     def experiment_path(self) -> str:
-        return self._run.storage.path
+        path, number = self._run.storage.path, self._run.state.only_sweep
+        return path if number is None else sweep_address(path, number)
 
     @property
     def best_trial(self) -> Trial | None:
