@@ -107,7 +107,7 @@ def test_values_reach_the_trials_and_nothing_that_the_run_stores_or_shows(tmp_pa
 
     trialhead.init(env_file=tmp_path / ".env")
     (result,) = tune.Tuner(trainable, run_config=tune.RunConfig(storage_path=tmp_path / "runs")).fit()
-    assert result.metrics["arrived"] and "refused ***" in str(result.error)
+    assert result.metrics["arrived"] and "refused <hidden>" in str(result.error)
     assert not values.keys() & os.environ.keys()
     stored = b"".join(file.read_bytes() for file in (tmp_path / "runs").rglob("*") if file.is_file())
     shown = "".join(capfd.readouterr())

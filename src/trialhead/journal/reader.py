@@ -103,7 +103,7 @@ class JournalReader:
         if torn and (self._for_writer or not is_live(claim, self._storage)):
             notice = (
                 f"An incomplete last record ({len(torn):,} bytes) of {self._file()} was ignored. "
-                "A driver that is killed while it writes leaves one."
+                "A write that a kill or a full disk cuts short leaves one."
             )
             if notice not in self.notices:
                 self.notices.append(notice)
