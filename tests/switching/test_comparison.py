@@ -67,7 +67,7 @@ def test_a_gang_that_resumes_under_the_same_name(observed):
     leave_out_the_latest(ours["fits"][1])
     pairs = zip([*rays["fits"], rays["from_path"]], [*ours["fits"], ours["from_path"]], strict=True)
     for theirs, mine in pairs:  # Ray has rows only for the checkpoints that it kept.
-        every_row = mine["metrics_dataframe"]
+        every_row = without("config/epochs", mine["metrics_dataframe"])  # The resume changed it.
         assert [row["epoch"] for row in every_row] == list(range(1, mine["metrics"]["epoch"] + 1))
         assert all(row in every_row for row in theirs["metrics_dataframe"])
     assert without("metrics_dataframe", ours) == without("metrics_dataframe", rays)
