@@ -65,7 +65,7 @@ def test_each_trial_is_one_mlflow_run_even_when_it_is_retried(client, uri, tmp_p
     assert {"params.json", "result.json"} <= {each.path for each in client.list_artifacts(good.info.run_id)}
 
 
-def test_a_paused_trial_that_ends_after_a_restore_keeps_its_run(client, uri, tmp_path):
+def test_a_paused_trial_that_ends_after_a_restore_keeps_its_run(client, uri, tmp_path, monkeypatch):
     class CrashOnce(tune.Callback):
         def on_trial_start(self, trial, **info):
             if trial.index == 1 and not (tmp_path / "crashed").exists():
@@ -77,7 +77,8 @@ def test_a_paused_trial_that_ends_after_a_restore_keeps_its_run(client, uri, tmp
             tune.report({"score": config["x"]})
 
     scheduler = tune.schedulers.PromotionASHAScheduler(max_t=2, reduction_factor=2)
-    callbacks = [MLflowLoggerCallback(uri), CrashOnce()]
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "")
+    callbacks = [MLflowLoggerCallback(uri, tracking_token="t0ken-Zz9"), CrashOnce()]
     tuner = tune.Tuner(
         trainable,
         param_space={"x": tune.grid_search([1, 2])},

@@ -24,6 +24,7 @@ _SAFE = "The run's own folder has all results."
 
 class TrackerCallback(LoggerCallback):
     _tracker: ClassVar[str]
+    _drops_own_secret = True  # So a restore needn't be given it again.
     _takes_note = True  # So a sweep sets `_note` to its run's.
     _note: Callable[..., None] | None = None
     _calls: BackgroundCalls | None = None
