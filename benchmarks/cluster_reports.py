@@ -16,12 +16,12 @@ from unittest import mock
 import psutil
 
 from trialhead import tune
-from trialhead.engines.protocol import Exit, MemoryReading
-from trialhead.engines.reservations import Reservations
-from trialhead.model.resources import Node, ProcessMemory
-from trialhead.runtime import init
-from trialhead.worker import messages as m
-from trialhead.worker.frames import Unpacker, pack
+from trialhead._driver import init
+from trialhead._engines.protocol import Exit, MemoryReading
+from trialhead._engines.reservations import Reservations
+from trialhead._model.resources import Node, ProcessMemory
+from trialhead._worker import messages as m
+from trialhead._worker.frames import Unpacker, pack
 
 PER_NODE = 100
 READING_INTERVAL_S = 2.0  # Of a node whose trials' sizes hold steady.

@@ -12,17 +12,17 @@ TYPE_CHECKING = False  # Importing `typing` for this would slow every `import tr
 if TYPE_CHECKING:
     from typing import Any
 
-    from trialhead.model.errors import TrialheadError
-    from trialhead.model.version import VERSION as __version__
-    from trialhead.runtime.init import cluster_resources, init, is_initialized, shutdown
+    from trialhead._driver.init import cluster_resources, init, is_initialized, shutdown
+    from trialhead._model.errors import TrialheadError
+    from trialhead._model.version import VERSION as __version__
 
 __all__ = ["TrialheadError", "__version__", "cluster_resources", "init", "is_initialized", "shutdown"]
 
 _SUBMODULES = ("air", "errors", "rl", "train", "tune")
 _NAMES = {
-    "TrialheadError": ("model.errors", "TrialheadError"),
-    "__version__": ("model.version", "VERSION"),
-    **{name: ("runtime.init", name) for name in ("cluster_resources", "init", "is_initialized", "shutdown")},
+    "TrialheadError": ("_model.errors", "TrialheadError"),
+    "__version__": ("_model.version", "VERSION"),
+    **{name: ("_driver.init", name) for name in ("cluster_resources", "init", "is_initialized", "shutdown")},
 }
 
 sys.meta_path.insert(0, _paths.RayPaths())

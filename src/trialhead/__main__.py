@@ -1,4 +1,4 @@
-from trialhead.cli import main
+from trialhead._cli import main
 
 if __name__ == "__main__":
     main()

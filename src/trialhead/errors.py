@@ -1,7 +1,8 @@
 """The errors that a program may want to catch. Train's and RL's own are in their packages."""
 
-from trialhead.journal.errors import JournalDamagedError, LeaseLostError, NewerFormatError, RunBusyError
-from trialhead.model.errors import (
+from trialhead._history.errors import TrialError
+from trialhead._journal.errors import JournalDamagedError, LeaseLostError, NewerFormatError, RunBusyError
+from trialhead._model.errors import (
     ClusterConnectionError,
     InfeasibleRequestError,
     MissingExtraError,
@@ -12,8 +13,7 @@ from trialhead.model.errors import (
     TrialheadError,
     WorkerStartError,
 )
-from trialhead.results.errors import TrialError
-from trialhead.storage.errors import StorageError
+from trialhead._storage.errors import StorageError
 
 __all__ = [
     "ClusterConnectionError",

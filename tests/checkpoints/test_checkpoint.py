@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trialhead.checkpoints import (
+from trialhead._checkpoints import (
     Checkpoint,
     checkpoint_at,
     copy_stored,
@@ -17,7 +17,7 @@ from trialhead.checkpoints import (
     upload_checkpoint,
     verify,
 )
-from trialhead.storage import open_storage
+from trialhead._storage import open_storage
 
 FILES = {"model.pt": b"weights", "sub dir/é.txt": b"", "data.gz": b"raw"}
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from trialhead.checkpoints import claims
-from trialhead.storage import open_storage
+from trialhead._checkpoints import claims
+from trialhead._storage import open_storage
 
 
 def agreed_by(sources):

@@ -7,8 +7,8 @@ from fractions import Fraction
 import pytest
 
 from tests.support.scripted_run import RESUME_CALL, ScriptedRun, failure_of
-from trialhead.cli import main
-from trialhead.runtime.views import FileViews
+from trialhead._cli import main
+from trialhead._exporters import FileViews
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_reading_a_run_unpickles_nothing_and_imports_nothing_heavy(run, tmp_path
     run.close()
     script = """
 import sys
-from trialhead.cli.app import run
+from trialhead._cli.app import run
 opened = []
 sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
 for command in (["status"], ["status", "--json"], ["logs"]):

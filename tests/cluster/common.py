@@ -9,10 +9,10 @@ import trialhead
 from tests.support.polling import wait_until
 from tests.support.ray_cluster import ADDRESS, PATIENCE_S
 from trialhead import train
-from trialhead.model.errors import NotARunError
-from trialhead.results import open_run
-from trialhead.results.why import why
-from trialhead.runtime import init
+from trialhead._driver import init
+from trialhead._history import open_run
+from trialhead._model.errors import NotARunError
+from trialhead._present.why import why
 
 FAR_ONLY, HEAD_ONLY = {"far": 1}, {"head": 1}
 HEAD = ("--num-cpus=2", '--resources={"head": 10}')
@@ -31,7 +31,7 @@ def where(config=None):
 
 def hosts_of_ranks():
     """Each rank's host, in every rank."""
-    from trialhead.worker import session
+    from trialhead._worker import session
 
     return session.current().all_gather("hosts", socket.gethostname())
 

@@ -10,7 +10,7 @@ from tests.support.polling import wait_until
 from tests.support.ray_cluster import Sandbox, inside
 from tests.support.sweeps import sweep
 from trialhead import train, tune
-from trialhead.model.errors import InfeasibleRequestError, PlacementTimeoutError
+from trialhead._model.errors import InfeasibleRequestError, PlacementTimeoutError
 
 
 def start(cluster, version):
@@ -67,7 +67,7 @@ def test_a_run_says_what_is_launching_gets_the_node_and_lets_it_go(cluster, tmp_
 def test_a_launch_that_fails_is_named_at_the_timeout(tmp_path, version):
     import ray
 
-    from trialhead.engines.ray import internals
+    from trialhead._engines.ray import internals
 
     c.join(placement_timeout_s=10)
     demand = ray.util.placement_group([{"rare": 1}])  # So that the test doesn't race the autoscaler.

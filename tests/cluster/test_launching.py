@@ -19,14 +19,14 @@ from tests.support.polling import wait_until
 from tests.support.ray_cluster import ADDRESS, HEAD_IP, Sandbox, inside, patient
 from tests.support.sweeps import events_of, note_down, noted, sweep
 from trialhead import tune
-from trialhead.model import events as ev
-from trialhead.model.errors import (
+from trialhead._driver import watchdog
+from trialhead._model import events as ev
+from trialhead._model.errors import (
     ClusterConnectionError,
     NodeStorageError,
     StorageNotSharedError,
     WorkerStartError,
 )
-from trialhead.runtime import watchdog
 
 S3_PORT, JOBS_PORT = 9000, 8265  # The sandbox has a network of its own.
 WITH_KEYS = s3.environment(f"http://{HEAD_IP}:{S3_PORT}")
@@ -204,7 +204,7 @@ def test_trials_run_in_the_python_that_the_runtime_env_provides(cluster, tmp_pat
 
 @inside
 def test_a_gpu_trial_says_that_it_waits_for_its_runtime_env_and_fails_at_the_timeout(cluster, tmp_path):
-    from trialhead.engines.ray import reservations
+    from trialhead._engines.ray import reservations
 
     runtime_env = conda_environment(cluster, tmp_path / "env", f"flock {tmp_path}/lock true")
     with open(tmp_path / "lock", "w") as lock, pytest.MonkeyPatch.context() as patch:
@@ -325,7 +325,7 @@ def test_when_the_driver_is_killed_the_cluster_is_left_clean(cluster, tmp_path):
     import psutil
 
     def ours():
-        marks = ("trialhead.engines", "ray::Relay", f"flock {tmp_path}/lock")
+        marks = ("trialhead._engines", "ray::Relay", f"flock {tmp_path}/lock")
         lines = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
         return [line for line in lines if any(mark in line for mark in marks)]
 

@@ -12,8 +12,8 @@ from tests.support.polling import wait_until
 from tests.support.ray_cluster import ADDRESS, Sandbox, inside, patient
 from tests.support.sweeps import events_of, note_down, noted, report_saved, saved_in, sweep
 from trialhead import train, tune
-from trialhead.model import events as ev
-from trialhead.model.errors import PlacementTimeoutError
+from trialhead._model import events as ev
+from trialhead._model.errors import PlacementTimeoutError
 
 
 def start(cluster):

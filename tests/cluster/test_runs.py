@@ -19,8 +19,8 @@ from tests.support.polling import wait_until
 from tests.support.ray_cluster import PATIENCE_S, Sandbox, inside, patient
 from tests.support.sweeps import events_of, note_down, noted, sweep
 from trialhead import train, tune
-from trialhead.model import events as ev
-from trialhead.model.errors import InfeasibleRequestError, PlacementTimeoutError
+from trialhead._model import events as ev
+from trialhead._model.errors import InfeasibleRequestError, PlacementTimeoutError
 
 HEAD_HOST = socket.gethostname()
 RESERVATIONS = "engines.ray.reservations"

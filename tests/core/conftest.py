@@ -1,6 +1,6 @@
 import pytest
 
-from trialhead.core import retries
+from trialhead._core import retries
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import signal
 from collections import deque
 from pathlib import Path
 
-from trialhead.engines.protocol import Exit, MemoryReading
-from trialhead.engines.reservations import Reservations
-from trialhead.model.resources import Node, ProcessMemory, total
-from trialhead.model.specs import Failure, StoredFile
-from trialhead.worker import messages as m
+from trialhead._engines.protocol import Exit, MemoryReading
+from trialhead._engines.reservations import Reservations
+from trialhead._model.resources import Node, ProcessMemory, total
+from trialhead._model.specs import Failure, StoredFile
+from trialhead._worker import messages as m
 
 NODES = (
     Node("a", "a", {"CPU": 3.0, "GPU": 2.0, "memory": 1e9}),

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialhead.core.feasibility import why_infeasible
-from trialhead.core.pool import Pool, in_rank_order
-from trialhead.model.resources import STRATEGIES, Node, Request, Slot, total
+from trialhead._core.feasibility import why_infeasible
+from trialhead._core.pool import Pool, in_rank_order
+from trialhead._model.resources import STRATEGIES, Node, Request, Slot, total
 
 bundles = st.fixed_dictionaries(
     {},

@@ -12,14 +12,14 @@ import pytest
 
 from tests.core.simulation import STEPS, Killed, SimulatedEngine, World
 from trialhead import train, tune
-from trialhead.core import fold
-from trialhead.core.pool import Pool
-from trialhead.core.state import RunState
-from trialhead.journal import JournalWriter, read_journal
-from trialhead.model import events as ev
-from trialhead.runtime import driver, init
-from trialhead.runtime.run import Run
-from trialhead.storage import open_storage
+from trialhead._core import fold
+from trialhead._core.pool import Pool
+from trialhead._core.state import RunState
+from trialhead._driver import driver, init
+from trialhead._driver.run import Run
+from trialhead._journal import JournalWriter, read_journal
+from trialhead._model import events as ev
+from trialhead._storage import open_storage
 from trialhead.tune import schedulers
 from trialhead.tune.search import BasicVariantGenerator, Repeater
 

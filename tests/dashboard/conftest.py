@@ -7,10 +7,10 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.support.s3 import bucket  # noqa: F401
-from trialhead.cli import app
-from trialhead.dashboard import answers, catalog
-from trialhead.dashboard.server import listen
-from trialhead.storage import open_storage
+from trialhead._cli import app
+from trialhead._dashboard import answers, catalog
+from trialhead._dashboard.server import listen
+from trialhead._storage import open_storage
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

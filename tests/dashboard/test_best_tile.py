@@ -1,7 +1,7 @@
 """The page says what the best result rests on."""
 
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead.cli.app import run as command
+from trialhead._cli.app import run as command
 
 
 def test_the_best_tile_gives_the_mean_and_names_a_failed_trial_that_scored_better(tmp_path, page):

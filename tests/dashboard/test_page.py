@@ -9,10 +9,10 @@ from playwright.sync_api import expect
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.support.sweeps import start_script
-from trialhead.dashboard.answers import encode
-from trialhead.model import events as ev
-from trialhead.model.resources import Node, ProcessMemory
-from trialhead.results.logs import log_path
+from trialhead._dashboard.answers import encode
+from trialhead._history.logs import log_path
+from trialhead._model import events as ev
+from trialhead._model.resources import Node, ProcessMemory
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="//other.example"><b>&lt;%{x}</b></a>'
 LIVE = """

@@ -8,17 +8,17 @@ from fractions import Fraction
 import pytest
 
 from tests.support.scripted_run import ScriptedRun
-from trialhead.dashboard.answers import encode
-from trialhead.dashboard.follow import FollowedRun
-from trialhead.dashboard.panels import PANELS, resources, timeline
-from trialhead.dashboard.panels.importance import importance
-from trialhead.dashboard.report import report_html
-from trialhead.engines.protocol import Exit
-from trialhead.model import events as ev
-from trialhead.model.resources import ProcessMemory
-from trialhead.results.logs import log_path
-from trialhead.results.timeline import Span
-from trialhead.runtime.deaths import describe_death
+from trialhead._dashboard.answers import encode
+from trialhead._dashboard.follow import FollowedRun
+from trialhead._dashboard.panels import PANELS, resources, timeline
+from trialhead._dashboard.panels.importance import importance
+from trialhead._dashboard.report import report_html
+from trialhead._driver.deaths import describe_death
+from trialhead._engines.protocol import Exit
+from trialhead._history.logs import log_path
+from trialhead._model import events as ev
+from trialhead._model.resources import ProcessMemory
+from trialhead._present.timeline import Span
 
 
 def ask(scripted, panel, **query):

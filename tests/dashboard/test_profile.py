@@ -12,7 +12,7 @@ import pytest
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import start_script
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 
 SWEEP = """
     import ctypes, pathlib

@@ -12,14 +12,14 @@ import pytest
 
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead.dashboard import answers, page
-from trialhead.dashboard.panels import PANELS
-from trialhead.journal import JournalWriter, codec
-from trialhead.journal.segments import segment_path
-from trialhead.model import events as ev
-from trialhead.model.resources import Request
-from trialhead.results.logs import log_path
-from trialhead.storage import open_storage
+from trialhead._dashboard import answers, page
+from trialhead._dashboard.panels import PANELS
+from trialhead._history.logs import log_path
+from trialhead._journal import JournalWriter, codec
+from trialhead._journal.segments import segment_path
+from trialhead._model import events as ev
+from trialhead._model.resources import Request
+from trialhead._storage import open_storage
 
 
 def finished_run(where, trials=2):

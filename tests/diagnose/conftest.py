@@ -3,7 +3,7 @@ import pytest
 
 import trialhead
 from tests.support.s3 import moto_bucket  # noqa: F401
-from trialhead.diagnose import Rule
+from trialhead._diagnose import Rule
 
 
 @pytest.fixture

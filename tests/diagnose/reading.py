@@ -5,12 +5,12 @@ import time
 
 from msgspec.structs import replace
 
-from trialhead.core import fold
-from trialhead.diagnose import Facts, diagnose
-from trialhead.journal import read_journal
-from trialhead.results import open_run
-from trialhead.results.why import why
-from trialhead.storage import open_storage
+from trialhead._core import fold
+from trialhead._diagnose import Facts, diagnose
+from trialhead._history import open_run
+from trialhead._journal import read_journal
+from trialhead._present.why import why
+from trialhead._storage import open_storage
 
 
 def findings_in(folder):
@@ -59,7 +59,7 @@ def slowed(folder, factor):
 
 def command(capfd, *arguments):
     """The exit status, stdout and stderr."""
-    from trialhead.cli.app import run
+    from trialhead._cli.app import run
 
     capfd.readouterr()
     status = run(list(map(str, arguments)))

@@ -11,11 +11,11 @@ from tests.diagnose.reading import command, json_of
 from tests.support.gangs import fit
 from tests.support.sweeps import report_saved, sweep
 from trialhead import train, tune
-from trialhead.core import fold
-from trialhead.core.recovery import events_after_a_kill
-from trialhead.diagnose import Facts, diagnose
-from trialhead.journal import read_journal
-from trialhead.storage import open_storage
+from trialhead._core import fold
+from trialhead._core.recovery import events_after_a_kill
+from trialhead._diagnose import Facts, diagnose
+from trialhead._journal import read_journal
+from trialhead._storage import open_storage
 from trialhead.tune.schedulers import ASHAScheduler
 
 NASTY = "[bold red]x[/] \x1b[2J\x1b]0;title\x07\r\u202e"

@@ -12,9 +12,9 @@ from tests.diagnose.reading import codes, findings_in, pasted, problems, says, t
 from tests.support.polling import wait_until
 from tests.support.sweeps import report_saved, saved_in, sweep
 from trialhead import train, tune
-from trialhead.journal.reader import is_run
-from trialhead.model.errors import InfeasibleRequestError, TrialheadError, WorkerStartError
-from trialhead.storage import open_storage
+from trialhead._journal.reader import is_run
+from trialhead._model.errors import InfeasibleRequestError, TrialheadError, WorkerStartError
+from trialhead._storage import open_storage
 
 
 def fit(folder, loop, workers=1, **settings):

@@ -8,18 +8,18 @@ from tests.diagnose.reading import says, the
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import run_script, start_script, sweep
 from trialhead import tune
-from trialhead.diagnose import Facts, Rule, diagnose
-from trialhead.model import events as ev
-from trialhead.model.resources import Wait
-from trialhead.runtime.progress import findings
-from trialhead.runtime.progress.findings import FindingNotices
+from trialhead._diagnose import Facts, Rule, diagnose
+from trialhead._model import events as ev
+from trialhead._model.resources import Wait
+from trialhead._present.progress import findings
+from trialhead._present.progress.findings import FindingNotices
 
 SAME = "different configs gave the same result: loss=1."
 
 
 def test_a_finding_is_said_once_as_it_arises_and_again_in_the_summary(tmp_path):
     source = """
-        from trialhead.runtime.progress import findings
+        from trialhead._present.progress import findings
 
         findings.ROUND_INTERVAL_S, findings.TIME_SHARE = 0.01, 1
 
@@ -54,7 +54,7 @@ def test_a_short_run_imports_only_the_rules_that_could_speak(tmp_path):
     source = """
         for verbose in (0, 1):
             sweep(sys.argv[1], lambda config: {"x": 1}, name=f"run{verbose}", verbose=verbose)
-            print("imported:", "trialhead.diagnose" in sys.modules)
+            print("imported:", "trialhead._diagnose" in sys.modules)
         print("rules:", [name for name in sys.modules if ".diagnose.rules." in name])
     """
     # On a slow machine no run is short, so its clock is stopped.

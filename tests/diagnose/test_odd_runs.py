@@ -11,11 +11,11 @@ from tests.diagnose.reading import codes, command, problems, says, the
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import sweep
 from trialhead import tune
-from trialhead.diagnose import Facts, Rule, diagnose
-from trialhead.diagnose.config_keys import identity_of
-from trialhead.journal import read_journal
-from trialhead.results.ray_folder.files import PICKLED, Folder, without_pickles
-from trialhead.results.ray_folder.view import RayRunView
+from trialhead._diagnose import Facts, Rule, diagnose
+from trialhead._diagnose.config_keys import identity_of
+from trialhead._history.ray_import.files import PICKLED, Folder, without_pickles
+from trialhead._history.ray_import.view import RayRunView
+from trialhead._journal import read_journal
 from trialhead.tune.search.space import describe_space
 
 LOWEST_LOSS = {"metric": "loss", "mode": "min", "seed": 0, "verbose": 0, "reuse_actors": True}

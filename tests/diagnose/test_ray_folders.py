@@ -150,7 +150,7 @@ def test_a_wrong_path_lists_rays_runs_nearby(folders, capfd):
 
 def test_nothing_is_unpickled_written_or_imported_from_ray(folders, tmp_path):
     source = """
-        from trialhead.cli.app import run
+        from trialhead._cli.app import run
 
         seen = []
         sys.addaudithook(lambda event, args: event in ("open", "pickle.find_class") and seen.append(args))

@@ -12,10 +12,10 @@ from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import events_of, report_saved, sweep
 from trialhead import train, tune
-from trialhead.diagnose import Facts, diagnose
-from trialhead.model import events as ev
-from trialhead.results import open_run
-from trialhead.results.facts import gather
+from trialhead._diagnose import Facts, diagnose
+from trialhead._diagnose.gather import gather
+from trialhead._history import open_run
+from trialhead._model import events as ev
 
 MB = 1_000_000
 

@@ -13,7 +13,7 @@ from tests.durability.stand_in import StandIn
 from tests.support.polling import wait_until
 from tests.support.sweeps import report_saved, saved_in, start_script, sweep
 from trialhead import train, tune
-from trialhead.model.errors import TrialheadError
+from trialhead._model.errors import TrialheadError
 
 
 def fit(folder, loop, name="run", **settings):

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from tests.doctor.calling import Report, call
 from tests.support.s3 import SECRET, drop_condition, free_ports, proxy
-from trialhead.cli.app import run
-from trialhead.doctor import nodes, rank
-from trialhead.doctor.survey import survey
-from trialhead.model.errors import TrialheadError
-from trialhead.model.resources import Node
+from trialhead._cli.app import run
+from trialhead._doctor import nodes, rank
+from trialhead._doctor.survey import survey
+from trialhead._model.errors import TrialheadError
+from trialhead._model.resources import Node
 
 HOST = socket.gethostname()
 

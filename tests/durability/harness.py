@@ -14,10 +14,10 @@ from typing import NamedTuple
 import psutil
 
 from tests.durability import workload
-from trialhead.journal import is_run
-from trialhead.results import open_run
-from trialhead.results.ledger import check_checkpoints
-from trialhead.storage import open_storage
+from trialhead._history import open_run
+from trialhead._history.ledger import check_checkpoints
+from trialhead._journal import is_run
+from trialhead._storage import open_storage
 
 PATIENCE_S = 180
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.durability.harness import PATIENCE_S, Experiment, wait_for
 from tests.durability.soak import soak
-from trialhead.results import open_run
+from trialhead._history import open_run
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -170,9 +170,9 @@ def test_a_full_disk_ends_the_run_and_a_restore_finishes_it(tmp_path):
 def test_a_delete_that_an_outage_held_up_is_dropped_if_the_run_has_a_new_driver(bucket, relay):
     from types import SimpleNamespace
 
-    from trialhead.journal import JournalWriter, LeaseLostError
-    from trialhead.runtime.ledger import Ledger
-    from trialhead.storage import open_storage
+    from trialhead._driver.ledger import Ledger
+    from trialhead._journal import JournalWriter, LeaseLostError
+    from trialhead._storage import open_storage
 
     storage = open_storage(bucket.uri)
     storage.write("epoch2/model", b"the new driver's")

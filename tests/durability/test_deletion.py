@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from trialhead import train
-from trialhead.checkpoints import removal
-from trialhead.results import open_run
-from trialhead.results.ledger import check_checkpoints
-from trialhead.runtime import ledger
+from trialhead._checkpoints import removal
+from trialhead._driver import ledger
+from trialhead._history import open_run
+from trialhead._history.ledger import check_checkpoints
 from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 

@@ -13,8 +13,8 @@ import pytest
 from tests.durability.harness import Experiment
 from tests.support.s3 import KEY, SECRET, free_ports, point_at
 from trialhead import tune
-from trialhead.results import open_run
-from trialhead.storage import StorageError, open_storage
+from trialhead._history import open_run
+from trialhead._storage import StorageError, open_storage
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,7 +44,7 @@ def state_in(checkpoint):
 
 
 def command(*arguments):
-    script = "import sys; from trialhead.cli import main; sys.exit(main())"
+    script = "import sys; from trialhead._cli import main; sys.exit(main())"
     return subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)], text=True)
 
 

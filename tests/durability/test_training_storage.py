@@ -9,9 +9,9 @@ import pytest
 
 from tests.durability.stand_in import StandIn
 from tests.support.sweeps import events_of, sweep
-from trialhead.model import events as ev
-from trialhead.results import open_run
-from trialhead.storage import StorageError
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._storage import StorageError
 
 
 def fit(loop, storage, workers=1, retries=0, filesystem=None):
@@ -71,7 +71,7 @@ def test_a_checkpoint_never_mixes_the_files_of_two_attempts(tmp_path, request, o
         import time
 
         from trialhead import train
-        from trialhead.storage import open_storage
+        from trialhead._storage import open_storage
 
         rank, attempt = train.get_context().get_world_rank(), 2 if train.get_checkpoint() else 1
         if attempt == 2:

@@ -10,10 +10,10 @@ from tests.durability.harness import Experiment
 from tests.support.gangs import fit
 from tests.support.sweeps import run_script
 from trialhead import train
-from trialhead.checkpoints import removal
-from trialhead.results import open_run
-from trialhead.results.ledger import check_checkpoints
-from trialhead.storage import StorageError, open_storage
+from trialhead._checkpoints import removal
+from trialhead._history import open_run
+from trialhead._history.ledger import check_checkpoints
+from trialhead._storage import StorageError, open_storage
 
 
 def saver():
@@ -89,7 +89,7 @@ def test_a_name_that_is_used_again_neither_hides_a_loss_nor_mixes_with_what_is_l
 KILLED_WHILE_DELETING = """
     import os
     from trialhead import train
-    from trialhead.checkpoints import removal
+    from trialhead._checkpoints import removal
 
     remove = removal.remove_stored
 

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 
 from tests.support.polling import PATIENCE_S
-from trialhead.engines.reactor import Reactor
-from trialhead.model.resources import Request, Slot, Wait
-from trialhead.worker import messages as m
-from trialhead.worker import payload
+from trialhead._model.resources import Request, Slot, Wait
+from trialhead._os.reactor import Reactor
+from trialhead._worker import messages as m
+from trialhead._worker import payload
 
 
 def request(*bundles, **options):

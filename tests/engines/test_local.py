@@ -9,8 +9,8 @@ import pytest
 
 from tests.engines.bench import Bench
 from tests.support.polling import wait_until
-from trialhead.engines.local.engine import LocalEngine
-from trialhead.engines.settings import EngineSettings
+from trialhead._engines.local.engine import LocalEngine
+from trialhead._engines.settings import EngineSettings
 
 
 class RaisesAtFirstExit(Bench):

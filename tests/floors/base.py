@@ -13,7 +13,7 @@ from pyarrow import fs
 
 import trialhead
 from trialhead import train, tune
-from trialhead.cli.app import app, run
+from trialhead._cli.app import app, run
 from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 TRIALHEAD = str(Path(sys.executable).with_name("trialhead"))

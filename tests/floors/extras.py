@@ -9,7 +9,7 @@ import torch
 import trialhead
 from tests.support.s3 import moto_bucket, scripted_server  # noqa: F401
 from trialhead import train, tune
-from trialhead.cli.app import run
+from trialhead._cli.app import run
 from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
 from trialhead.tune.search.optuna import OptunaSearch
 

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import trialhead
-from trialhead.journal.segments import FORMAT
+from trialhead._journal.segments import FORMAT
 
 HERE = Path(__file__).resolve().parent
 DISGUISED = 'hostname example && mount --bind "$1" /mnt && cd /mnt && PATH=$2 python workloads.py'

@@ -9,8 +9,8 @@ import pytest
 
 from tests.formats import workloads
 from trialhead import train, tune
-from trialhead.cli.app import run
-from trialhead.journal.segments import FORMAT
+from trialhead._cli.app import run
+from trialhead._journal.segments import FORMAT
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

@@ -7,7 +7,7 @@ import pytest
 from tests.frameworks.harness import die_once, fit_with_torch, rank
 from tests.support.sweeps import events_of, note_down, noted, sweep
 from trialhead import train
-from trialhead.model.events import AttemptEnded
+from trialhead._model.events import AttemptEnded
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = X @ np.array([1, -2, 3], "float32")

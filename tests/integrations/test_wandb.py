@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.sweeps import events_of
 from trialhead import tune
+from trialhead._model import events as ev
 from trialhead.air.integrations.wandb import WandbLoggerCallback, setup_wandb
-from trialhead.model import events as ev
 
 
 @pytest.fixture(autouse=True)

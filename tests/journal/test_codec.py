@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialhead.journal import codec
-from trialhead.model import events as ev
-from trialhead.model.specs import Failure, Reason, StoredFile
-from trialhead.model.values import Array, Opaque
+from trialhead._journal import codec
+from trialhead._model import events as ev
+from trialhead._model.specs import Failure, Reason, StoredFile
+from trialhead._model.values import Array, Opaque
 
 text = st.text(st.characters(), max_size=6) | st.sampled_from(
     ["$", "$float", "$dict", "\udc80", "\ud83d\ude00"]

@@ -10,10 +10,10 @@ AS_A_USER = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
 ON_A_SMALL_DISK = """
 import os, subprocess, sys, time, types
 import pytest
-from trialhead.journal import JournalWriter, last_word, lease_holder, read_journal
-from trialhead.journal.lease import latest_claim
-from trialhead.model import events as ev
-from trialhead.storage import StorageError, open_storage
+from trialhead._journal import JournalWriter, last_word, lease_holder, read_journal
+from trialhead._journal.lease import latest_claim
+from trialhead._model import events as ev
+from trialhead._storage import StorageError, open_storage
 
 disk = sys.argv[1]
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], check=True)
@@ -41,7 +41,7 @@ def fail(writer):
     return f"StorageError: {raised.value}"
 
 def holder_as_another_process_sees_it():
-    script = "import sys, trialhead.journal as j, trialhead.storage as s; "
+    script = "import sys, trialhead._journal as j, trialhead._storage as s; "
     script += "print(j.lease_holder(s.open_storage(sys.argv[1])))"
     return subprocess.check_output([sys.executable, "-c", script, storage.uri], text=True).strip()
 """

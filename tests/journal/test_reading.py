@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from trialhead.journal import (
+from trialhead._journal import (
     JournalDamagedError,
     JournalWriter,
     NewerFormatError,
@@ -17,10 +17,10 @@ from trialhead.journal import (
     read_journal,
     reader,
 )
-from trialhead.model import events as ev
-from trialhead.model import layout
-from trialhead.model.errors import NotARunError
-from trialhead.storage import open_storage
+from trialhead._model import events as ev
+from trialhead._model import layout
+from trialhead._model.errors import NotARunError
+from trialhead._storage import open_storage
 
 EVENTS = [ev.Reported(1.0, "j", step, {"loss": (step,) if step % 2 else step}, 0.1, 0.1) for step in range(6)]
 

@@ -13,16 +13,16 @@ import time
 
 import pytest
 
-from trialhead.journal import JournalWriter, LeaseLostError, RunBusyError, is_run, lease_holder, read_journal
-from trialhead.model import events as ev
-from trialhead.storage import StorageError, open_storage
+from trialhead._journal import JournalWriter, LeaseLostError, RunBusyError, is_run, lease_holder, read_journal
+from trialhead._model import events as ev
+from trialhead._storage import StorageError, open_storage
 
 LEASE = "_trialhead/leases/00000001.json"
 DRIVER = """
 import sys, threading
-from trialhead.journal import JournalWriter
-from trialhead.model.events import SchedulerIdled
-from trialhead.storage import open_storage
+from trialhead._journal import JournalWriter
+from trialhead._model.events import SchedulerIdled
+from trialhead._storage import open_storage
 
 writer = JournalWriter(open_storage(sys.argv[1]))
 list(writer.history())

@@ -6,12 +6,12 @@ import time
 import pytest
 
 from tests.support.scripted_run import RESUME_CALL, ScriptedRun, failure_of
-from trialhead.model import events as ev
-from trialhead.model.resources import Wait
-from trialhead.model.specs import Reason
-from trialhead.runtime.progress import make_progress, screens
-from trialhead.runtime.progress.frame import Framer
-from trialhead.runtime.progress.notebook import table_html
+from trialhead._model import events as ev
+from trialhead._model.resources import Wait
+from trialhead._model.specs import Reason
+from trialhead._present.progress import make_progress, screens
+from trialhead._present.progress.frame import Framer
+from trialhead._present.progress.notebook import table_html
 
 
 @pytest.fixture

@@ -10,15 +10,15 @@ from tests.diagnose.reading import codes, command, json_of, problems, says, the
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.support.sweeps import report_saved, saved_in, sweep
 from trialhead import train, tune
-from trialhead.core import retention
-from trialhead.dashboard.follow import FollowedRun
-from trialhead.dashboard.panels import PANELS
-from trialhead.model import events as ev
-from trialhead.model.metric_names import retention_of
-from trialhead.model.specs import Reason, Retention
-from trialhead.results.leaderboard import Leaderboard
-from trialhead.results.summary import facts_of
-from trialhead.results.why import why
+from trialhead._core import retention
+from trialhead._dashboard.follow import FollowedRun
+from trialhead._dashboard.panels import PANELS
+from trialhead._history.leaderboard import Leaderboard
+from trialhead._model import events as ev
+from trialhead._model.metric_names import retention_of
+from trialhead._model.specs import Reason, Retention
+from trialhead._present.summary import facts_of
+from trialhead._present.why import why
 from trialhead.tune.search import ConcurrencyLimiter, Repeater, Searcher
 
 NAN, INF = math.nan, math.inf

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead.model.specs import Failure
-from trialhead.model.values import Opaque
-from trialhead.results import TrialError, error_of
+from trialhead._history import TrialError, error_of
+from trialhead._model.specs import Failure
+from trialhead._model.values import Opaque
 
 
 class NeedsArguments(Exception):

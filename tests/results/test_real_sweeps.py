@@ -6,7 +6,7 @@ import pytest
 
 from tests.views.reading import csv_rows, json_rows, scalars, tensorboard_events
 from trialhead import tune
-from trialhead.results import TrialError
+from trialhead._history import TrialError
 
 
 def sweep(folder, trainable, values, metric="loss", mode="min", **run_settings):

@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead.core.score import best_job
-from trialhead.model import events as ev
-from trialhead.model.errors import NotARunError
-from trialhead.model.specs import Objective, Reason, Retention
-from trialhead.results import Result, open_run
-from trialhead.results.leaderboard import Leaderboard
+from trialhead._core.score import best_job
+from trialhead._history import open_run
+from trialhead._history.leaderboard import Leaderboard
+from trialhead._model import events as ev
+from trialhead._model.errors import NotARunError
+from trialhead._model.specs import Objective, Reason, Retention
+from trialhead._result import Result
 from trialhead.tune.analysis import ExperimentAnalysis
 from trialhead.tune.experiment.trial import Trial
 from trialhead.tune.result_grid import ResultGrid

@@ -10,8 +10,8 @@ import trialhead
 from tests.rl import tiny
 from tests.support.ray_cluster import ADDRESS, Sandbox
 from trialhead import rl, train
-from trialhead.model.errors import PlacementTimeoutError
-from trialhead.results import open_run
+from trialhead._history import open_run
+from trialhead._model.errors import PlacementTimeoutError
 
 
 def start(cluster):

@@ -11,8 +11,8 @@ import trialhead
 from tests.rl import tiny
 from tests.rl.tiny import column, workers
 from trialhead import rl, train, tune
-from trialhead.model.errors import InfeasibleRequestError
-from trialhead.results import open_run
+from trialhead._history import open_run
+from trialhead._model.errors import InfeasibleRequestError
 from trialhead.tune.integration.ray_train import TuneReportCallback
 
 STEPS = 5

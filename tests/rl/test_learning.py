@@ -9,7 +9,7 @@ import torch
 from tests.rl import tiny
 from tests.rl.tiny import column
 from trialhead import rl
-from trialhead.cli.app import run
+from trialhead._cli.app import run
 
 QUICK = {
     "eval_dataset": tiny.copy_rows()[1],

@@ -4,8 +4,8 @@ import itertools
 import random
 
 from trialhead import rl, train
-from trialhead.results import open_run
-from trialhead.results.why import why
+from trialhead._history import open_run
+from trialhead._present.why import why
 
 SPECIAL = ["<end>", "<user>", "<assistant>"]
 WORDS = [*"0123456789", "=", *SPECIAL, "?"]

@@ -9,8 +9,8 @@ from tests.support.gangs import fit, folder_with, rank, read, save
 from tests.support.polling import wait_until
 from tests.support.sweeps import report_saved, saved_in, sweep
 from trialhead import train, tune
-from trialhead.journal import writer
-from trialhead.runtime import reports
+from trialhead._driver import reports
+from trialhead._journal import writer
 
 SMALL_LIMIT = 100_000
 

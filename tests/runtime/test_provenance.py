@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from tests.support.sweeps import events_of, note_down, noted, run_script, sweep
 from trialhead import train, tune
-from trialhead.cli.app import app
-from trialhead.model import events as ev
-from trialhead.runtime.provenance import command_line, git_state
+from trialhead._cli.app import app
+from trialhead._driver.provenance import command_line, git_state
+from trialhead._model import events as ev
 from trialhead.train.data_parallel_trainer import DataParallelTrainer
 
 SCRIPT = """

@@ -13,10 +13,10 @@ from tests.support.gangs import fit
 from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, report_saved, run_script, saved_in, start_script, sweep
 from trialhead import tune
-from trialhead.core import retries
-from trialhead.model import events as ev
-from trialhead.results import open_run
-from trialhead.runtime import variables
+from trialhead._core import retries
+from trialhead._driver import variables
+from trialhead._history import open_run
+from trialhead._model import events as ev
 
 
 def pauses(folder):
@@ -61,7 +61,7 @@ def test_progress_makes_the_next_retry_immediate_again(tmp_path, short_pauses):
 )
 def test_a_pause_is_explained_holds_nothing_and_ends_with_ctrl_c(tmp_path, plugin):
     source = f"""
-        from trialhead.core import retries
+        from trialhead._core import retries
         retries.FIRST_PAUSE_S = retries.LONGEST_PAUSE_S = 600
 
         def objective(config, first=os.path.abspath("first")):
@@ -122,8 +122,8 @@ def test_a_read_only_spell_ends_the_run_and_a_restore_finishes_the_trial(tmp_pat
 
 def test_why_names_a_full_disk_though_the_journal_could_not(tmp_path):
     source = """
-        from trialhead.results.why import why
-        from trialhead.results import open_run
+        from trialhead._present.why import why
+        from trialhead._history import open_run
         if len(sys.argv) == 1:
             own_mounts = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
             os.execvp("unshare", [*own_mounts, sys.executable, *sys.argv, "unshared"])

@@ -22,9 +22,9 @@ from tests.support.sweeps import (
     wait_until_gone,
 )
 from trialhead import train, tune
-from trialhead.model import events as ev
-from trialhead.results import open_run
-from trialhead.results.why import why
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._present.why import why
 
 # Nothing here saves unless it has had the notice, and the grace outlasts the test.
 JOBS = """

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.schedulers.harness import FakeRun
-from trialhead.model.errors import TuneError
+from trialhead._model.errors import TuneError
 from trialhead.tune.schedulers import PB2, PopulationBasedTraining, PopulationBasedTrainingReplay
 from trialhead.tune.search.sample import (
     choice,

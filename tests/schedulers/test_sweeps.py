@@ -9,7 +9,7 @@ import trialhead
 from tests.schedulers import trainables
 from tests.schedulers.trainables import SCHEDULERS, history, sweep
 from trialhead import tune
-from trialhead.results import open_run
+from trialhead._history import open_run
 from trialhead.tune import schedulers, stopper
 
 both_kinds = pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.search.driving import SEARCHERS, Sweep, loss_of
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.errors import MissingExtraError
 from trialhead.tune.search.ax import AxSearch
 from trialhead.tune.search.hyperopt import HyperOptSearch
 from trialhead.tune.search.nevergrad import NevergradSearch

@@ -11,7 +11,7 @@ import pytest
 from tests.search.driving import SEARCHERS, Sweep, loss_of
 from tests.search.test_auto_in_tuner import fit
 from trialhead import tune
-from trialhead.model.values import Opaque
+from trialhead._model.values import Opaque
 from trialhead.tune.search.auto import AutoSearch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -15,9 +15,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tests.support.s3 import scripted_server
-from trialhead.storage import StorageError, open_storage, redact
-from trialhead.storage.address import parse_uri
-from trialhead.storage.azure import AzureSettings
+from trialhead._storage import StorageError, open_storage, redact
+from trialhead._storage.address import parse_uri
+from trialhead._storage.azure import AzureSettings
 
 KEY, OTHER_KEY = (base64.b64encode(it * 8).decode() for it in (b"the key", b"another"))
 SAS = "sv=2024-11-04&sp=racwdl&sig=c2ln%2Bbm%2F0dXJl%3D"

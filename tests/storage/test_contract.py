@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.s3 import KEY, SECRET
-from trialhead.storage import open_storage
+from trialhead._storage import open_storage
 
 
 @pytest.fixture(params=["disk", "s3", "pyarrow-subtree", "pyarrow-s3", "fsspec"])

@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.s3 import drop_condition, point_at, proxy, refusal
 from trialhead import tune
-from trialhead.journal import JournalWriter, LeaseLostError, RunBusyError, read_journal
-from trialhead.model import events as ev
-from trialhead.storage import StorageError, open_storage
+from trialhead._journal import JournalWriter, LeaseLostError, RunBusyError, read_journal
+from trialhead._model import events as ev
+from trialhead._storage import StorageError, open_storage
 
 LEASE = "_trialhead/leases/00000001.json"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trialhead.storage import StorageError, open_storage, redact
+from trialhead._storage import StorageError, open_storage, redact
 
 
 def test_local_paths_become_absolute_and_nothing_is_created(tmp_path, monkeypatch):
@@ -81,9 +81,9 @@ def test_secrets_are_taken_out_of_text(monkeypatch):
 def test_local_storage_imports_nothing_heavy(tmp_path):
     script = """
 import sys
-from trialhead.checkpoints import Checkpoint
-from trialhead.journal import JournalWriter
-from trialhead.storage import open_storage
+from trialhead._checkpoints import Checkpoint
+from trialhead._journal import JournalWriter
+from trialhead._storage import open_storage
 JournalWriter(open_storage(sys.argv[1])).close()
 repr(Checkpoint.from_directory(sys.argv[1]))
 print({"pyarrow", "obstore", "botocore", "numpy", "asyncio"} & set(sys.modules))

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.s3 import KEY, SECRET, free_ports, point_at, refusal, scripted_server
-from trialhead.storage import StorageError, open_storage
-from trialhead.storage.address import parse_uri
-from trialhead.storage.client import QUICK, Client
+from trialhead._storage import StorageError, open_storage
+from trialhead._storage.address import parse_uri
+from trialhead._storage.client import QUICK, Client
 
 
 def failure_of(uri):
@@ -188,7 +188,7 @@ def test_a_create_whose_answer_was_lost_is_not_taken_for_a_rivals(bucket, relay)
 
 FORKS = """
 import multiprocessing, os, sys
-from trialhead.storage import open_storage
+from trialhead._storage import open_storage
 
 storage, big = open_storage(sys.argv[1]), os.urandom(9_000_000)
 storage.write("parent", b"1")

@@ -2,15 +2,15 @@
 
 import time
 
-from trialhead.core import fold
-from trialhead.core.state import RunState
-from trialhead.journal import JournalWriter
-from trialhead.journal.objects import Objects
-from trialhead.model import events as ev
-from trialhead.model.resources import Node, Request, Slot
-from trialhead.model.specs import Failure, Objective, Reason, RunSpec, StoredFile
-from trialhead.results import RunView
-from trialhead.storage import Storage, open_storage
+from trialhead._core import fold
+from trialhead._core.state import RunState
+from trialhead._history import RunView
+from trialhead._journal import JournalWriter
+from trialhead._journal.objects import Objects
+from trialhead._model import events as ev
+from trialhead._model.resources import Node, Request, Slot
+from trialhead._model.specs import Failure, Objective, Reason, RunSpec, StoredFile
+from trialhead._storage import Storage, open_storage
 
 RESUME_CALL = "tune.Tuner.restore('somewhere', objective).fit()"
 

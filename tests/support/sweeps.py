@@ -12,8 +12,8 @@ import psutil
 
 from tests.support.polling import wait_until
 from trialhead import tune
-from trialhead.journal import read_journal
-from trialhead.storage import open_storage
+from trialhead._journal import read_journal
+from trialhead._storage import open_storage
 
 ROOT = Path(__file__).parents[2]
 

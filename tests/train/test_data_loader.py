@@ -18,7 +18,7 @@ from torch.utils import data
 from tests.support.gangs import epochs, fit, rank, save
 from tests.support.sweeps import events_of
 from trialhead import train
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
 from trialhead.train.torch.steps import steps_of_batches, steps_of_rows
 

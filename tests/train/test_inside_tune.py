@@ -9,9 +9,9 @@ from tests.support.gangs import epochs, fit, read, save
 from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, is_gone, note_down, noted, sweep
 from trialhead import train, tune
-from trialhead.model import events as ev
-from trialhead.model.errors import InfeasibleRequestError
-from trialhead.results import open_run
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._model.errors import InfeasibleRequestError
 from trialhead.tune.integration.ray_train import TuneReportCallback
 
 GRID = {"x": tune.grid_search([1, 2, 3, 4])}

@@ -15,7 +15,7 @@ import pytest
 from tests.support.gangs import epochs, fit, folder_with, rank, read, save
 from tests.support.sweeps import events_of
 from trialhead import train
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 from trialhead.train import CheckpointUploadMode as Mode
 
 

@@ -10,8 +10,8 @@ import pytest
 from tests.support.gangs import fit, rank
 from tests.support.s3 import bucket  # noqa: F401
 from trialhead import train
-from trialhead.results import open_run
-from trialhead.results.ledger import check_checkpoints
+from trialhead._history import open_run
+from trialhead._history.ledger import check_checkpoints
 from trialhead.train import CheckpointUploadMode as Mode
 
 

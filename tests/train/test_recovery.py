@@ -12,12 +12,12 @@ from tests.support.gangs import epochs, fit, rank, read, save
 from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, is_gone, note_down, noted, start_script, wait_until_gone
 from trialhead import train
-from trialhead.core.pool import Pool
-from trialhead.engines.local.engine import LocalEngine
-from trialhead.model import events as ev
-from trialhead.model.errors import InfeasibleRequestError
-from trialhead.results import open_run
-from trialhead.runtime import init
+from trialhead._core.pool import Pool
+from trialhead._driver import init
+from trialhead._engines.local.engine import LocalEngine
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._model.errors import InfeasibleRequestError
 from trialhead.train import collective
 
 

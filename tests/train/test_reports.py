@@ -10,7 +10,7 @@ from tests.support.gangs import epochs, fit, folder_with, rank, read, save
 from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, note_down, noted, report_saved, run_script, saved_in
 from trialhead import train, tune
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 from trialhead.train import CheckpointUploadMode as Mode
 from trialhead.train import collective
 

@@ -11,7 +11,7 @@ import trialhead
 from tests.support.gangs import fit, rank
 from tests.support.sweeps import ROOT, events_of, noted, run_script, start_script
 from trialhead import train
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 
 STEPS, BATCH = 6, 8
 

@@ -5,7 +5,7 @@ import pytest
 import trialhead
 from tests.support.sweeps import events_of, sweep
 from trialhead import train, tune
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 from trialhead.tune.schedulers import ASHAScheduler
 from trialhead.tune.search import BasicVariantGenerator
 

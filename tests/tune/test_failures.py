@@ -21,9 +21,9 @@ from tests.support.sweeps import (
     wait_until_gone,
 )
 from trialhead import tune
-from trialhead.model import events as ev
-from trialhead.model.errors import WorkerStartError
-from trialhead.results import open_run
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._model.errors import WorkerStartError
 
 
 def test_a_killed_trial_goes_on_from_its_last_checkpoint_and_redone_steps_replace_their_rows(tmp_path):
@@ -66,7 +66,7 @@ def test_an_error_keeps_the_users_class_attributes_and_only_their_frames(tmp_pat
 
     assert all(isinstance(error, ShardError) for error in results.errors)
     printed = capfd.readouterr().err
-    assert printed.count('raise ShardError("bad shard"') == 1 and "trialhead/worker" not in printed
+    assert printed.count('raise ShardError("bad shard"') == 1 and "trialhead/_worker" not in printed
 
 
 def test_a_trial_past_its_timeout_is_killed_even_if_it_ignores_sigterm(tmp_path):

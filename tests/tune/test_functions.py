@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.sweeps import events_of, report_saved, run_script, saved_in, sweep
 from trialhead import train, tune
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 
 
 def test_each_trial_has_a_fresh_process_and_its_files(tmp_path):
@@ -39,7 +39,7 @@ def test_a_short_script_loads_no_heavy_library(tmp_path):
 def test_the_driver_is_imported_only_after_fit_has_started_the_template(tmp_path):
     source = """
         tune.Tuner(lambda config: None, tune_config=tune.TuneConfig(), run_config=tune.RunConfig())
-        assert "trialhead.runtime.driver" not in sys.modules
+        assert "trialhead._driver.driver" not in sys.modules
     """
     run_script(tmp_path, source)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.polling import wait_until
 from tests.support.sweeps import noted, run_script, start_script, wait_until_gone
-from trialhead.results import open_run
+from trialhead._history import open_run
 
 SLEEPING = """
     def objective(config):

@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.sweeps import sweep
 from trialhead import tune
-from trialhead.model.values import Array, Opaque
-from trialhead.worker.metrics import capture_metrics, without_tensors
+from trialhead._model.values import Array, Opaque
+from trialhead._worker.metrics import capture_metrics, without_tensors
 
 
 class DeviceArray:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.sweeps import events_of, report_saved, saved_in, sweep
 from trialhead import tune
-from trialhead.model import events as ev
+from trialhead._model import events as ev
 from trialhead.tune.schedulers import TrialScheduler
 from trialhead.tune.search import ConcurrencyLimiter, Searcher
 

@@ -7,9 +7,9 @@ import trialhead
 from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, note_down, noted, run_script, sweep
 from trialhead import tune
-from trialhead.model import events as ev
-from trialhead.model.errors import InfeasibleRequestError
-from trialhead.results import open_run
+from trialhead._history import open_run
+from trialhead._model import events as ev
+from trialhead._model.errors import InfeasibleRequestError
 
 
 def most_at_once(run):

@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.sweeps import report_saved, run_script, saved_in, start_script, sweep
 from trialhead import tune
-from trialhead.cli.app import run as command
-from trialhead.dashboard.catalog import Catalog
-from trialhead.runtime.location import claim_name
-from trialhead.storage import open_storage
+from trialhead._cli.app import run as command
+from trialhead._dashboard.catalog import Catalog
+from trialhead._driver.location import claim_name
+from trialhead._storage import open_storage
 
 
 def trainable(config):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tests.support.sweeps import note_down, noted, report_saved, sweep
 from trialhead import train, tune
-from trialhead.cli.app import run as command
-from trialhead.model.secrets import Secrets, hide_secrets
+from trialhead._cli.app import run as command
+from trialhead._model.secrets import Secrets, hide_secrets
 from trialhead.tune import TuneError
 from trialhead.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.sweeps import sweep
 from trialhead import tune
-from trialhead.cli.app import run as command
+from trialhead._cli.app import run as command
 
 
 class Marking:

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import csv_rows, json_rows, scalars, tensorboard_events, written
-from trialhead.journal.objects import Objects
-from trialhead.results import RunView, logs
-from trialhead.runtime.views import FORMATS, FileViews, mirror
-from trialhead.storage import open_storage
+from trialhead._exporters import FORMATS, FileViews, mirror
+from trialhead._history import RunView, logs
+from trialhead._journal.objects import Objects
+from trialhead._storage import open_storage
 
 
 def watched(where, formats=FORMATS, log_to_file=None, **settings):

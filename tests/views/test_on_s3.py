@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from trialhead import tune
-from trialhead.cli.app import run
+from trialhead._cli.app import run
 from trialhead.tune.logger import LoggerCallback
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import scalars, tensorboard_events, written
-from trialhead.runtime.views import FileViews
-from trialhead.runtime.views.tfrecord import record
+from trialhead._exporters import FileViews
+from trialhead._exporters.tfrecord import record
 
 
 @given(st.binary(max_size=600))

@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 import trialhead
+from trialhead._model.errors import MissingExtraError
 from trialhead._switching import SHIM_FOLDER
 from trialhead._switching.names import RAY_CORE, RAY_VERSION
-from trialhead.model.errors import MissingExtraError
 
 _OURS = ("tune", "train", "air")
 _USED_BY_RAY_DATA = ("ray.air.util", "ray.air.data_batch_type")

@@ -10,7 +10,7 @@ UNRESOLVED_SEARCH_SPACE = "{cls} got Tune's domains in `{par}`. Give those to Tu
 
 def _in_ray_train_worker() -> bool:
     """Ray Data asks this to choose a device for its batches."""
-    from trialhead.worker import session
+    from trialhead._worker import session
 
     active = session.current()
     return active is not None and not getattr(active.program, "is_trial", False)

@@ -1,6 +1,6 @@
 """The names that older Ray scripts import from `ray.air`."""
 
-from trialhead.model.lazy import lazy_exports
+from trialhead._model.lazy import lazy_exports
 
 __getattr__, __dir__ = lazy_exports(
     __name__,

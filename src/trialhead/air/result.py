@@ -1,3 +1,3 @@
-from trialhead.results import Result
+from trialhead._result import Result
 
 __all__ = ["Result"]

@@ -11,8 +11,8 @@ from trialhead.train.backend import BackendConfig
 from trialhead.train.torch.config import TorchConfig
 
 if TYPE_CHECKING:
+    from trialhead._worker.session import Session
     from trialhead.rl._envs.pool import Pool
-    from trialhead.worker.session import Session
 
 # A rollout worker waits out whole updates and checkpoints. A dead rank is noticed by the runtime, at once.
 PATIENCE_S = 24 * 3600

@@ -10,8 +10,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from trialhead.model.capture import short_repr
-from trialhead.model.checks import near_match
+from trialhead._model.capture import short_repr
+from trialhead._model.checks import near_match
 from trialhead.rl.errors import RowError
 
 Messages = list[dict[str, Any]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trialhead.model.checks import check_choice, check_count
+from trialhead._model.checks import check_choice, check_count
 from trialhead.rl._checks import check_number, check_texts
 
 _Reduction = Literal["token_mean", "sequence_mean", "fixed_length"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trialhead.model.checks import check_count
+from trialhead._model.checks import check_count
 from trialhead.rl._checks import check_number, check_texts
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trialhead.model.errors import TrialheadError
+from trialhead._model.errors import TrialheadError
 
 
 class RowError(TrialheadError, ValueError):

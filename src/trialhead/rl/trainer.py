@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from trialhead.model.capture import short_repr
-from trialhead.model.checks import check_choice, check_count, check_type
-from trialhead.model.errors import MissingExtraError
-from trialhead.model.resources import Request
+from trialhead._model.capture import short_repr
+from trialhead._model.checks import check_choice, check_count, check_type
+from trialhead._model.errors import MissingExtraError
+from trialhead._model.resources import Request
 from trialhead.rl._envs.task import make_task
 from trialhead.rl._job import Job
 from trialhead.rl._rows import Row, read_rows
@@ -21,7 +21,7 @@ from trialhead.rl.generation import Generator
 from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
 
 if TYPE_CHECKING:
-    from trialhead.results import Result
+    from trialhead._result import Result
 
 _Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 
@@ -145,8 +145,8 @@ class RLTrainer:
 
         The checkpoint's `model/` folder loads with Transformers' `from_pretrained`.
         """
+        from trialhead._driver import code
         from trialhead.rl._backend import RLBackend
-        from trialhead.runtime import code
         from trialhead.train._run.fit import fit
         from trialhead.train._run.program import TrainProgram
 

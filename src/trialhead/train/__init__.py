@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trialhead.checkpoints import Checkpoint
-from trialhead.model.lazy import lazy_exports
+from trialhead._checkpoints import Checkpoint
+from trialhead._model.lazy import lazy_exports
 from trialhead.train.backend import BackendConfig
 from trialhead.train.callback import UserCallback
 from trialhead.train.config import (
@@ -41,7 +41,7 @@ from trialhead.train.validation import (
 )
 
 if TYPE_CHECKING:
-    from trialhead.results import Result
+    from trialhead._result import Result
     from trialhead.train.data import DataConfig
 
 __all__ = [
@@ -82,5 +82,5 @@ __all__ = [
 TRAIN_DATASET_KEY = "train"
 
 __getattr__, __dir__ = lazy_exports(
-    __name__, {"trialhead.results": "Result", "trialhead.train.data": "DataConfig"}
+    __name__, {"trialhead._result": "Result", "trialhead.train.data": "DataConfig"}
 )

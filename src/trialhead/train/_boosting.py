@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
-from trialhead.model.checks import check_count
+from trialhead._checkpoints import Checkpoint
+from trialhead._model.checks import check_count
+from trialhead._worker import session
 from trialhead.train._frameworks import MetricNames, metric_names
 from trialhead.train.reporting import report
-from trialhead.worker import session
 
 Postprocess = Callable[[dict[str, Any]], dict[str, Any]]
 

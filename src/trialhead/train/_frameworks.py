@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.errors import MissingExtraError
 
 MetricNames = str | Sequence[str] | Mapping[str, str] | None
 

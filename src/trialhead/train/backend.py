@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from trialhead.worker.messages import Ranks
+from trialhead._worker.messages import Ranks
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 Gather = Callable[[Any], list[Any]]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead.train.errors import ControllerError
 
 if TYPE_CHECKING:
-    from trialhead.checkpoints import Checkpoint
+    from trialhead._checkpoints import Checkpoint
     from trialhead.train.backend import BackendConfig
     from trialhead.train.config import RunConfig, ScalingConfig
 

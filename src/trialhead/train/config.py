@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from trialhead.model.bundles import read_bundle
-from trialhead.model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
-from trialhead.model.metric_names import retention_of
-from trialhead.model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, total
-from trialhead.model.specs import Retention
+from trialhead._model.bundles import read_bundle
+from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
+from trialhead._model.metric_names import retention_of
+from trialhead._model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, total
+from trialhead._model.specs import Retention
 from trialhead.train._frameworks import Unsupported
 from trialhead.train.callback import UserCallback
 

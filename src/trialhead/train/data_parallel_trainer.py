@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from trialhead.model.checks import check_type
+from trialhead._model.checks import check_type
 from trialhead.train._run.program import Datasets, TrainProgram
 from trialhead.train.backend import BackendConfig
 from trialhead.train.callback import TrainRunContext
@@ -15,7 +15,7 @@ from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, chec
 from trialhead.train.validation import ValidationConfig
 
 if TYPE_CHECKING:
-    from trialhead.results import Result
+    from trialhead._result import Result
 
 _SAME_NAME = "To resume, fit a trainer with the same RunConfig(name=..., storage_path=...)."
 

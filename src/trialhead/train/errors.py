@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from trialhead.model.errors import TrialheadError
+from trialhead._model.errors import TrialheadError
 
 
 @dataclass(frozen=True)

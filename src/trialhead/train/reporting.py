@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from trialhead.checkpoints import (
+from trialhead._checkpoints import (
     Checkpoint,
     checkpoint_at,
     list_stored,
@@ -16,11 +16,13 @@ from trialhead.checkpoints import (
     relative_path,
     remove_source,
 )
-from trialhead.checkpoints.checkpoint import storage_of
-from trialhead.checkpoints.claims import Peers
-from trialhead.checkpoints.transfer import restore_overwritten
-from trialhead.model.checks import check_folder_name, check_type
-from trialhead.model.specs import StoredFile
+from trialhead._checkpoints.checkpoint import storage_of
+from trialhead._checkpoints.claims import Peers
+from trialhead._checkpoints.transfer import restore_overwritten
+from trialhead._model.checks import check_folder_name, check_type
+from trialhead._model.specs import StoredFile
+from trialhead._worker.messages import Ask, Offer
+from trialhead._worker.session import Session, Store
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram, active_session
 from trialhead.train.validation import (
     CheckpointConsistencyMode,
@@ -28,8 +30,6 @@ from trialhead.train.validation import (
     ReportedCheckpointStatus,
     ValidationTaskConfig,
 )
-from trialhead.worker.messages import Ask, Offer
-from trialhead.worker.session import Session, Store
 
 UploadFunction = Callable[[Checkpoint, str], Checkpoint]
 

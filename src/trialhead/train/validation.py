@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
-from trialhead.model.bundles import read_bundle
-from trialhead.model.checks import check_count, check_seconds, check_type
-from trialhead.model.resources import Request
+from trialhead._checkpoints import Checkpoint
+from trialhead._model.bundles import read_bundle
+from trialhead._model.checks import check_count, check_seconds, check_type
+from trialhead._model.resources import Request
 
 ValidationFn = Callable[..., Mapping[str, Any]]
 

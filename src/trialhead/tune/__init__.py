@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trialhead.model.errors import TuneError
-from trialhead.model.lazy import lazy_exports
+from trialhead._model.errors import TuneError
+from trialhead._model.lazy import lazy_exports
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.context import TuneContext, get_checkpoint, get_context, report
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 from trialhead.tune.trainable import Trainable, with_parameters, with_resources
 
 if TYPE_CHECKING:
-    from trialhead.results import Result
+    from trialhead._result import Result
     from trialhead.tune.analysis import ExperimentAnalysis
     from trialhead.tune.callback import Callback
     from trialhead.tune.config import (
@@ -62,7 +62,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "trialhead.results": "Result",
+        "trialhead._result": "Result",
         ".analysis": "ExperimentAnalysis",
         ".callback": "Callback",
         ".config": "CheckpointConfig FailureConfig ResumeConfig RunConfig SyncConfig TuneConfig",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trialhead.checkpoints import Checkpoint
+    from trialhead._checkpoints import Checkpoint
     from trialhead.tune.experiment.trial import Trial
 
 __all__ = ["Callback"]

@@ -1,4 +1,4 @@
-from trialhead import checkpoints
+from trialhead import _checkpoints as checkpoints
 
 
 class Checkpoint(checkpoints.Checkpoint):

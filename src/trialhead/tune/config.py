@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
+from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
 
 if TYPE_CHECKING:
     from trialhead.tune.callback import Callback

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from trialhead import checkpoints
+from trialhead import _checkpoints as checkpoints
+from trialhead._worker import session
+from trialhead._worker.session import Session
+from trialhead._worker.storage_context import StorageContext
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
-from trialhead.worker import session
-from trialhead.worker.session import Session
-from trialhead.worker.storage_context import StorageContext
 
 
 def report(metrics: Mapping[str, Any], *, checkpoint: checkpoints.Checkpoint | None = None) -> None:

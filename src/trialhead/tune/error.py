@@ -1,3 +1,3 @@
-from trialhead.model.errors import TuneError
+from trialhead._model.errors import TuneError
 
 __all__ = ["TuneError"]

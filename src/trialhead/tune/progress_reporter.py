@@ -9,19 +9,19 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from trialhead.core.rows import FILLED_IN_KEYS, last_result_of
-from trialhead.core.score import FINITE, ranked
-from trialhead.model.specs import Objective
-from trialhead.model.units import format_duration
-from trialhead.model.values import Values, flatten
-from trialhead.results import ranking
-from trialhead.results.errors import final_failure
-from trialhead.results.tables import Column, Table, chosen_values, state_word
-from trialhead.results.text import format_pairs, format_value, one_line
-from trialhead.runtime.progress.screens import hidden_note, write
+from trialhead._core.rows import FILLED_IN_KEYS, last_result_of
+from trialhead._core.score import FINITE, ranked
+from trialhead._history import ranking
+from trialhead._history.errors import final_failure
+from trialhead._model.specs import Objective
+from trialhead._model.units import format_duration
+from trialhead._model.values import Values, flatten
+from trialhead._present.progress.screens import hidden_note, write
+from trialhead._present.tables import Column, Table, chosen_values, state_word
+from trialhead._present.text import format_pairs, format_value, one_line
 
 if TYPE_CHECKING:
-    from trialhead.runtime.progress.notebook import HtmlDisplay
+    from trialhead._present.progress.notebook import HtmlDisplay
     from trialhead.tune.experiment.trial import Trial
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter", "TuneReporterBase"]
@@ -245,8 +245,8 @@ class JupyterNotebookReporter(TuneReporterBase):
     def report(self, trials: list[Trial], done: bool, *sys_info: Any) -> None:
         from html import escape
 
-        from trialhead.runtime.progress.notebook import HtmlDisplay, table_html
-        from trialhead.runtime.progress.screens import is_notebook
+        from trialhead._present.progress.notebook import HtmlDisplay, table_html
+        from trialhead._present.progress.screens import is_notebook
 
         if not is_notebook():
             write(self._progress_str(trials, done, *sys_info) + "\n")

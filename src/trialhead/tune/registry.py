@@ -20,7 +20,7 @@ def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
 
 def get_trainable_cls(trainable_name: str) -> Any:
     if trainable_name not in _TRAINABLES:
-        from trialhead.model.errors import TuneError
+        from trialhead._model.errors import TuneError
 
         raise TuneError(
             f"No trainable is registered as {trainable_name!r} (known: {', '.join(_TRAINABLES) or 'none'}). "

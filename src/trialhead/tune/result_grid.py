@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, overload
 
-from trialhead.results import Result, RunView
+from trialhead._history import RunView
+from trialhead._result import Result
 from trialhead.tune.analysis import ExperimentAnalysis
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from trialhead.results.why import Findings
+    from trialhead._present.why import Findings
 
 __all__ = ["ResultGrid"]
 
@@ -97,7 +98,7 @@ class ResultGrid:
 
     def why(self) -> Findings:
         """What `trialhead why` finds in this run: a list, worst first. Print it to read it."""
-        from trialhead.results.why import why
+        from trialhead._present.why import why
 
         return why(self._experiment_analysis._run)
 

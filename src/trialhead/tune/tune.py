@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from trialhead import checkpoints
-from trialhead.model.errors import TuneError
+from trialhead import _checkpoints as checkpoints
+from trialhead._model.errors import TuneError
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.config import (
     CheckpointConfig,
@@ -229,8 +229,8 @@ def _resume(
     resume: Any,
     config: ResumeConfig | None,
 ) -> None:
-    from trialhead.journal import is_run
-    from trialhead.runtime.location import parent_storage
+    from trialhead._driver.location import parent_storage
+    from trialhead._journal import is_run
 
     how, _, suffix = resume.partition("+") if isinstance(resume, str) else ("AUTO", "", "")
     if how != "AUTO" or suffix not in _RESUME_SUFFIXES:

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.checks import check_count, check_type
+from trialhead._model.checks import check_count, check_type
 from trialhead.tune._sweep.arguments import Sweep, checked_trainable
 from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig, as_run_config
 
 if TYPE_CHECKING:
-    from trialhead.results import RunView
+    from trialhead._history import RunView
     from trialhead.tune.result_grid import ResultGrid
 
 
@@ -91,16 +91,16 @@ class Tuner:
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
         """Whether there is a run at `path`."""
-        from trialhead.journal import is_run
-        from trialhead.results.sweeps import locate_sweep, read_each_sweep
-        from trialhead.storage import open_storage
+        from trialhead._history.sweeps import locate_sweep, read_each_sweep
+        from trialhead._journal import is_run
+        from trialhead._storage import open_storage
 
         storage, number = locate_sweep(open_storage(path, storage_filesystem))
         return is_run(storage) if number is None else 1 <= number <= len(read_each_sweep(storage))
 
     def fit(self) -> ResultGrid:
         """Runs the sweep. Failed trials don't raise: see `ResultGrid.errors`. Ctrl-C stops it and returns."""
-        from trialhead.runtime.init import start_template
+        from trialhead._driver.init import start_template
 
         start_template()
         from trialhead.tune._sweep.fit import fit

@@ -7,13 +7,13 @@ import mmap
 import os
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.errors import MissingExtraError
-from trialhead.model.secrets import Secrets
-from trialhead.worker import session
+from trialhead._model.errors import MissingExtraError
+from trialhead._model.secrets import Secrets
+from trialhead._worker import session
 
 if TYPE_CHECKING:
+    from trialhead._worker.messages import Launch
     from trialhead.tune.experiment.trial import Trial
-    from trialhead.worker.messages import Launch
 
 
 def check_installed(package: str, feature: str) -> None:

@@ -10,10 +10,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trialhead._model.secrets import Secrets
+from trialhead._model.units import count_of
 from trialhead.air.integrations._calls import BackgroundCalls, Call
 from trialhead.air.integrations._shared import describe
-from trialhead.model.secrets import Secrets
-from trialhead.model.units import count_of
 from trialhead.tune.logger import LoggerCallback
 
 if TYPE_CHECKING:

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.secrets import Secrets
+from trialhead._model.values import flatten
 from trialhead.air.integrations._mlflow_names import Names
 from trialhead.air.integrations._shared import (
     Inert,
@@ -22,8 +24,6 @@ from trialhead.air.integrations._shared import (
     is_restart,
 )
 from trialhead.air.integrations._tracker import TrackerCallback
-from trialhead.model.secrets import Secrets
-from trialhead.model.values import flatten
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial

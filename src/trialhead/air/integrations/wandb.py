@@ -9,6 +9,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.capture import capture, short_repr
+from trialhead._model.secrets import Secrets
+from trialhead._model.values import SCALARS, Array, Opaque, flatten
 from trialhead.air.integrations._shared import (
     Inert,
     check_installed,
@@ -19,9 +22,6 @@ from trialhead.air.integrations._shared import (
     is_restart,
 )
 from trialhead.air.integrations._tracker import TrackerCallback
-from trialhead.model.capture import capture, short_repr
-from trialhead.model.secrets import Secrets
-from trialhead.model.values import SCALARS, Array, Opaque, flatten
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial

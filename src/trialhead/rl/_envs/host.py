@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from trialhead.engines.local import procs
-from trialhead.model.capture import short_repr
+from trialhead._model.capture import short_repr
+from trialhead._os import process_trees as procs
 from trialhead.rl._checks import is_finite_number
 from trialhead.rl._envs.task import Task
 from trialhead.rl._rows import Messages, messages_problem, missing_column

@@ -13,10 +13,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from trialhead.engines.local import kinship, procs
+from trialhead._os import process_trees as procs
+from trialhead._os import reaping as kinship
+from trialhead._worker import process_setup, session, sigterm
 from trialhead.rl._envs.host import Host
 from trialhead.rl._envs.task import Task
-from trialhead.worker import process_setup, session, sigterm
 
 
 class Nursery:

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 import cloudpickle
 import psutil
 
-from trialhead.engines.local import procs
-from trialhead.model.units import format_amount
+from trialhead._model.units import format_amount
+from trialhead._os import process_trees as procs
 from trialhead.rl._envs.host import Answer, Call
 from trialhead.rl._envs.nursery import Nursery
 from trialhead.rl._envs.task import Task

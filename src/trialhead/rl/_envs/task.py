@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from trialhead.model.checks import check_count
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.checks import check_count
+from trialhead._model.errors import MissingExtraError
 from trialhead.rl._rows import Row
 from trialhead.rl.errors import RowError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trialhead.model.specs import Severity
+from trialhead._model.specs import Severity
 from trialhead.train._run.program import active_session
 
 

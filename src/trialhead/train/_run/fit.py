@@ -6,16 +6,18 @@ import dataclasses
 import os
 from typing import Any
 
-from trialhead.core.state import Job
-from trialhead.journal.objects import Objects
-from trialhead.model.errors import WorkerStartError
-from trialhead.model.resources import Request
-from trialhead.model.specs import RetryLimits, RunSpec
-from trialhead.model.values import Opaque, refuse_stand_ins
-from trialhead.results import Result, RunView
-from trialhead.runtime import code
-from trialhead.runtime.driver import Charter, Driver
-from trialhead.runtime.location import claim_name, parent_storage, timestamp
+from trialhead._core.state import Job
+from trialhead._driver import code
+from trialhead._driver.driver import Charter, Driver
+from trialhead._driver.location import claim_name, parent_storage, timestamp
+from trialhead._history import RunView
+from trialhead._journal.objects import Objects
+from trialhead._model.errors import WorkerStartError
+from trialhead._model.resources import Request
+from trialhead._model.specs import RetryLimits, RunSpec
+from trialhead._model.values import Opaque, refuse_stand_ins
+from trialhead._result import Result
+from trialhead._worker import session
 from trialhead.train._run.outline import config_that_made
 from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank
 from trialhead.train._run.program import TrainProgram
@@ -29,7 +31,6 @@ from trialhead.train.errors import (
     WorkerGroupError,
 )
 from trialhead.train.validation import ValidationConfig
-from trialhead.worker import session
 
 
 def fit(

@@ -6,17 +6,17 @@ import os
 from collections.abc import Mapping
 from typing import Any, cast
 
-from trialhead.checkpoints import Checkpoint
-from trialhead.model.resources import Request
-from trialhead.results import Result
-from trialhead.storage import open_storage
+from trialhead._checkpoints import Checkpoint
+from trialhead._model.resources import Request
+from trialhead._result import Result
+from trialhead._storage import open_storage
+from trialhead._worker import messages as m
+from trialhead._worker import session
+from trialhead._worker.link import Link
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram
 from trialhead.train.backend import Gather
 from trialhead.train.callback import TrainRunContext, _call_hooks
 from trialhead.train.errors import ControllerError
-from trialhead.worker import messages as m
-from trialhead.worker import session
-from trialhead.worker.link import Link
 
 
 class _Caller:

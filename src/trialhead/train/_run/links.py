@@ -7,11 +7,11 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
-from trialhead.model.errors import BlockedLinkError
-from trialhead.worker.messages import Collective
+from trialhead._model.errors import BlockedLinkError
+from trialhead._worker.messages import Collective
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 CONNECT_TIMEOUT_S = 15.0
 

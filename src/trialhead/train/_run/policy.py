@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from trialhead.checkpoints import checkpoint_at
-from trialhead.core.pool import Pool
-from trialhead.core.retention import overlaps
-from trialhead.core.state import Attempt, Job
-from trialhead.diagnose.wording import listing
-from trialhead.model import events as ev
-from trialhead.model.resources import Request
-from trialhead.model.specs import Reason
-from trialhead.results import RunView, error_of
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.policy import Plan
-from trialhead.runtime.run import Run
+from trialhead._checkpoints import checkpoint_at
+from trialhead._core.pool import Pool
+from trialhead._core.retention import overlaps
+from trialhead._core.state import Attempt, Job
+from trialhead._diagnose.wording import listing
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.policy import Plan
+from trialhead._driver.run import Run
+from trialhead._history import RunView, error_of
+from trialhead._model import events as ev
+from trialhead._model.resources import Request
+from trialhead._model.specs import Reason
+from trialhead._worker.payload import Payload
 from trialhead.train._run.outline import changed_keys, outline_of
 from trialhead.train._run.validations import Validations
 from trialhead.train.callback import TrainRunContext, _call_hooks
 from trialhead.train.validation import ValidationConfig
-from trialhead.worker.payload import Payload
 
 JOB = "train"
 MAX_CHANGES_SHOWN = 10

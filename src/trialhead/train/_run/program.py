@@ -10,12 +10,12 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from trialhead.checkpoints import Checkpoint, checkpoint_at
+from trialhead._checkpoints import Checkpoint, checkpoint_at
+from trialhead._worker import session as sessions
+from trialhead._worker.metrics import without_tensors
+from trialhead._worker.session import Session
 from trialhead.train._run.signals import watch_signals
 from trialhead.train.backend import BackendConfig
-from trialhead.worker import session as sessions
-from trialhead.worker.metrics import without_tensors
-from trialhead.worker.session import Session
 
 UPLOAD_GRACE_S = 60.0
 NOTICE_LAG_S = 0.25  # The user's own handler may exit before our thread has heard of the signal.

@@ -11,10 +11,10 @@ import sys
 import threading
 import traceback
 
-from trialhead.worker.failures import PACKAGE_DIR
-from trialhead.worker.link import Link
-from trialhead.worker.messages import Preempted, Stack
-from trialhead.worker.sigterm import keep_from_forks, outlast_hang_ups
+from trialhead._worker.failures import PACKAGE_DIR
+from trialhead._worker.link import Link
+from trialhead._worker.messages import Preempted, Stack
+from trialhead._worker.sigterm import keep_from_forks, outlast_hang_ups
 
 _WATCHED = {signal.SIGTERM, signal.SIGURG}
 

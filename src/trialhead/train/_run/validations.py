@@ -9,15 +9,15 @@ from typing import Any
 
 import cloudpickle
 
-from trialhead.core.state import Job, StoredCheckpoint
-from trialhead.model import events as ev
-from trialhead.model.errors import InfeasibleRequestError
-from trialhead.model.resources import Slot
-from trialhead.model.specs import Reason, RetryLimits
-from trialhead.runtime import code
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.policy import Plan
-from trialhead.runtime.run import Run
+from trialhead._core.state import Job, StoredCheckpoint
+from trialhead._driver import code
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.policy import Plan
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.errors import InfeasibleRequestError
+from trialhead._model.resources import Slot
+from trialhead._model.specs import Reason, RetryLimits
 from trialhead.train._run.program import CheckpointsQuery, ValidationProgram
 from trialhead.train.validation import ValidationConfig, ValidationTaskConfig
 

@@ -13,7 +13,7 @@ from trialhead.train.data.sources import table_of
 from trialhead.train.data.tables import Table
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 
 @dataclass

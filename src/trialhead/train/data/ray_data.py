@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from trialhead.runtime.driver import Driver
+from trialhead._driver.driver import Driver
+from trialhead._worker import session
 from trialhead.train.data.columns import arrow_to_numpy
 from trialhead.train.data.tables import Arrays, Arrow, Table
-from trialhead.worker import session
 
 
 def gather(dataset: Any) -> Table:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from trialhead.model.checks import check_choice, check_count
+from trialhead._model.checks import check_choice, check_count
+from trialhead._worker import session
 from trialhead.train.data.tables import Picked, Rows, Table
-from trialhead.worker import session
 
 _FORMATS = {
     "default": "to_numpy",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trialhead.model.capture import short_repr
+from trialhead._model.capture import short_repr
 from trialhead.train.data.columns import column_of, is_a
 from trialhead.train.data.tables import Arrays, Arrow, Frame, HuggingFace, Table
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trialhead._worker import session
 from trialhead.train.data.columns import Column
 from trialhead.train.torch.devices import devices_of, to_device
-from trialhead.worker import session
 
 
 def collator(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
 from trialhead.train._boosting import Postprocess, RoundReporter, model_file
 from trialhead.train._frameworks import MetricNames
 from trialhead.train.lightgbm.ranks import combine_scores

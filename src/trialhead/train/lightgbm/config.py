@@ -13,7 +13,7 @@ from trialhead.train.backend import BackendConfig
 from trialhead.train.lightgbm.ranks import one_model
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 _network: tuple[dict[str, Any], socket.socket] | None = None
 

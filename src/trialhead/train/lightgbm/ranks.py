@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 _shared: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()  # Boosters of a whole gang.
 

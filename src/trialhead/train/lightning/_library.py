@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.errors import MissingExtraError
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning"):
     import lightning.pytorch as pl

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
 from trialhead.train._run.program import active_session
 from trialhead.train.collective import broadcast_from_rank_zero
 from trialhead.train.context import get_context

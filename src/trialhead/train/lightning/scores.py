@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from trialhead._worker.session import Session
 from trialhead.train.lightning._library import pl
 from trialhead.train.lightning.resume import skip_batches_done
-from trialhead.worker.session import Session
 
 
 class ScoreTracker(pl.Callback):

@@ -1,6 +1,6 @@
 """Distributed training with PyTorch."""
 
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.errors import MissingExtraError
 
 try:
     from trialhead.train.torch.prepare import (

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.checks import check_choice, check_seconds, check_type
+from trialhead._model.checks import check_choice, check_seconds, check_type
+from trialhead._worker.messages import Ranks
 from trialhead.train._run.links import check_links
 from trialhead.train.backend import BackendConfig, Gather
-from trialhead.worker.messages import Ranks
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 _TORCHRUN_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from trialhead._worker.session import Session
 from trialhead.train._run.program import active_session
-from trialhead.worker.session import Session
 
 if TYPE_CHECKING:
     import torch

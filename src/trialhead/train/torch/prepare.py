@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import data
 
-from trialhead.model.checks import check_choice
+from trialhead._model.checks import check_choice
 from trialhead.train._run.program import active_session
 from trialhead.train.torch.devices import get_device, to_device
 from trialhead.train.torch.sampler import with_shared_sampler

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from trialhead.model.lazy import lazy_exports
+from trialhead._model.lazy import lazy_exports
 from trialhead.train._frameworks import require
 from trialhead.train.xgboost.config import XGBoostConfig
 from trialhead.train.xgboost.trainer import XGBoostCheckpoint, XGBoostTrainer

@@ -6,7 +6,7 @@ from typing import Any
 
 import xgboost
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
 from trialhead.train._boosting import Postprocess, RoundReporter, model_file
 from trialhead.train._frameworks import MetricNames
 

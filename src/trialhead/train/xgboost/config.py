@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead.train.backend import BackendConfig
 
 if TYPE_CHECKING:
-    from trialhead.worker.session import Session
+    from trialhead._worker.session import Session
 
 # The collective ends with the process. Shutting it down waits for every rank, which would hide from the
 # run that one rank has ended, or failed, while another still reports.

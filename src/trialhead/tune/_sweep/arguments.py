@@ -6,14 +6,14 @@ import dataclasses
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from trialhead.checkpoints.checkpoint import Checkpoint
-from trialhead.model.errors import TuneError
+from trialhead._checkpoints.checkpoint import Checkpoint
+from trialhead._model.errors import TuneError
 from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig
 from trialhead.tune.registry import get_trainable_cls
 from trialhead.tune.trainable.util import WrappedFunction, call_problem, is_class_trainable
 
 if TYPE_CHECKING:
-    from trialhead.results import RunView
+    from trialhead._history import RunView
 
 _TRAINER_ADVICE = """A trainer can't be given to Tuner. Build it inside a function, which gets each config:
 

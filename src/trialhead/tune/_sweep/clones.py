@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trialhead.core.state import Job
-from trialhead.model import events as ev
-from trialhead.model.specs import Reason
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.run import Run
+from trialhead._core.state import Job
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.specs import Reason
 
 _PREFIX = "clone/"
 

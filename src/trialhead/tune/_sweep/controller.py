@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from trialhead.model import events as ev
-from trialhead.model.checks import check_folder_name
-from trialhead.model.resources import total
-from trialhead.model.specs import Reason
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.run import Run
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.checks import check_folder_name
+from trialhead._model.resources import total
+from trialhead._model.specs import Reason
 from trialhead.tune._sweep.clones import Clones
 from trialhead.tune._sweep.settings import Settings
 from trialhead.tune._sweep.sources import Source

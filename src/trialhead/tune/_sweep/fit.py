@@ -10,19 +10,20 @@ import time
 import weakref
 from typing import Any
 
-from trialhead.checkpoints.checkpoint import Checkpoint, storage_of
-from trialhead.journal.objects import Objects
-from trialhead.model import events as ev
-from trialhead.model.checks import check_seconds
-from trialhead.model.layout import sweep_address
-from trialhead.model.values import Values, refuse_stand_ins
-from trialhead.results import RunView
-from trialhead.runtime import code
-from trialhead.runtime.driver import Charter, Driver
-from trialhead.runtime.location import claim_name, parent_storage, timestamp
-from trialhead.runtime.run import Run
-from trialhead.runtime.variables import flag_from_env
-from trialhead.storage import Storage
+from trialhead._checkpoints.checkpoint import Checkpoint, storage_of
+from trialhead._driver import code
+from trialhead._driver.driver import Charter, Driver
+from trialhead._driver.location import claim_name, parent_storage, timestamp
+from trialhead._driver.run import Run
+from trialhead._driver.variables import flag_from_env
+from trialhead._history import RunView
+from trialhead._journal.objects import Objects
+from trialhead._model import events as ev
+from trialhead._model.checks import check_seconds
+from trialhead._model.layout import sweep_address
+from trialhead._model.values import Values, refuse_stand_ins
+from trialhead._storage import Storage
+from trialhead._worker.payload import Payload
 from trialhead.tune import checkpoint
 from trialhead.tune._sweep.arguments import Sweep
 from trialhead.tune._sweep.policy import TunePolicy
@@ -36,7 +37,6 @@ from trialhead.tune.search.searcher import give_search_properties
 from trialhead.tune.search.space import describe_space, varying_keys
 from trialhead.tune.trainable.programs import ClassProgram, FunctionProgram
 from trialhead.tune.trainable.util import WrappedFunction
-from trialhead.worker.payload import Payload
 
 # The searchers that each run has used in this process. They know more than their last snapshot.
 _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()

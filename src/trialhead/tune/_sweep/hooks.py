@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from trialhead.model import events as ev
-from trialhead.runtime.run import Run
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._worker.metrics import Capture
 from trialhead.tune._sweep.settings import Settings
 from trialhead.tune.experiment import Trial
-from trialhead.worker.metrics import Capture
 
 SAVE_INTERVAL_S = 1.0
 

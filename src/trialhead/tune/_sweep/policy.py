@@ -11,24 +11,25 @@ from typing import Any, Literal
 import cloudpickle
 from msgspec.structs import replace
 
-from trialhead.core.retries import pause_left
-from trialhead.core.state import Job
-from trialhead.model import events as ev
-from trialhead.model.capture import is_plain
-from trialhead.model.checks import check_folder_name
-from trialhead.model.errors import TuneError
-from trialhead.model.layout import sweep_address
-from trialhead.model.resources import Request
-from trialhead.model.secrets import HIDDEN, is_hidden, secrecy_at
-from trialhead.model.specs import Reason
-from trialhead.model.units import count_of
-from trialhead.model.values import MAX_DEPTH, opaque_leaves
-from trialhead.results import error_of
-from trialhead.runtime.code import unpicklable
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.policy import Plan
-from trialhead.runtime.run import Run
-from trialhead.runtime.variables import count_from_env, seconds_from_env
+from trialhead._core.retries import pause_left
+from trialhead._core.state import Job
+from trialhead._driver.code import unpicklable
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.policy import Plan
+from trialhead._driver.run import Run
+from trialhead._driver.variables import count_from_env, seconds_from_env
+from trialhead._history import error_of
+from trialhead._model import events as ev
+from trialhead._model.capture import is_plain
+from trialhead._model.checks import check_folder_name
+from trialhead._model.errors import TuneError
+from trialhead._model.layout import sweep_address
+from trialhead._model.resources import Request
+from trialhead._model.secrets import HIDDEN, is_hidden, secrecy_at
+from trialhead._model.specs import Reason
+from trialhead._model.units import count_of
+from trialhead._model.values import MAX_DEPTH, opaque_leaves
+from trialhead._worker.payload import Payload
 from trialhead.tune._sweep import naming
 from trialhead.tune._sweep.controller import Controller
 from trialhead.tune._sweep.hooks import Hooks
@@ -44,7 +45,6 @@ from trialhead.tune.experiment import Trial
 from trialhead.tune.schedulers import TrialScheduler
 from trialhead.tune.search.space import is_constant
 from trialhead.tune.trainable.util import resources_of
-from trialhead.worker.payload import Payload
 
 SEARCHER_PATIENCE_S = 30.0
 

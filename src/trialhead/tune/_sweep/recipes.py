@@ -9,13 +9,13 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from trialhead.journal.objects import Objects
-from trialhead.model.capture import capture
-from trialhead.model.errors import TuneError
-from trialhead.model.rebuildable import Rebuildable
-from trialhead.model.secrets import Secrecy, SecretText, is_hidden, secrecy_in_list, secrecy_of
-from trialhead.model.values import MAX_DEPTH, Opaque
-from trialhead.storage import redact
+from trialhead._journal.objects import Objects
+from trialhead._model.capture import capture
+from trialhead._model.errors import TuneError
+from trialhead._model.rebuildable import Rebuildable
+from trialhead._model.secrets import Secrecy, SecretText, is_hidden, secrecy_in_list, secrecy_of
+from trialhead._model.values import MAX_DEPTH, Opaque
+from trialhead._storage import redact
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 
 _BUILD = "$build"

@@ -9,15 +9,15 @@ import numbers
 from collections import deque
 from typing import Any
 
-from trialhead.core.rows import FILLED_IN_KEYS, last_result_of, result_of
-from trialhead.core.state import Job
-from trialhead.model import events as ev
-from trialhead.model.checks import near_match
-from trialhead.model.errors import TuneError
-from trialhead.model.specs import Reason
-from trialhead.model.values import flatten
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.run import Run
+from trialhead._core.rows import FILLED_IN_KEYS, last_result_of, result_of
+from trialhead._core.state import Job
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.checks import near_match
+from trialhead._model.errors import TuneError
+from trialhead._model.specs import Reason
+from trialhead._model.values import flatten
 from trialhead.tune._sweep.audience import Audience
 from trialhead.tune._sweep.controller import Controller
 from trialhead.tune._sweep.hooks import Hooks

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 
-from trialhead.model import events as ev
-from trialhead.model.specs import Reason
-from trialhead.model.units import count_of
-from trialhead.runtime.jobs import Jobs
-from trialhead.runtime.run import Run
+from trialhead._driver.jobs import Jobs
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.specs import Reason
+from trialhead._model.units import count_of
 from trialhead.tune.config import ResumeConfig
 
 

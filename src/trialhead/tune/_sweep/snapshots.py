@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from trialhead.model import layout
-from trialhead.runtime.run import Run
+from trialhead._driver.run import Run
+from trialhead._model import layout
 from trialhead.tune.search import Searcher
 
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from trialhead.core.state import Job
-from trialhead.model import events as ev
-from trialhead.model.errors import TuneError
-from trialhead.model.secrets import is_hidden
-from trialhead.model.values import Values
-from trialhead.runtime.background import Background
-from trialhead.runtime.run import Run
+from trialhead._core.state import Job
+from trialhead._driver.background import Background
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.errors import TuneError
+from trialhead._model.secrets import is_hidden
+from trialhead._model.values import Values
 from trialhead.tune._sweep.snapshots import Snapshots
 from trialhead.tune.search import BasicVariantGenerator, Searcher
 from trialhead.tune.search.catch_up import CatchUp

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from trialhead.core.state import Job
-from trialhead.diagnose.wording import listing
-from trialhead.model.units import count_of
-from trialhead.model.values import Values, are_same
-from trialhead.runtime.run import Run
+from trialhead._core.state import Job
+from trialhead._diagnose.wording import listing
+from trialhead._driver.run import Run
+from trialhead._model.units import count_of
+from trialhead._model.values import Values, are_same
 from trialhead.tune._sweep.recipes import flat_space
 from trialhead.tune.search import BasicVariantGenerator
 

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from trialhead.core.rows import last_result_of
-from trialhead.core.score import best_job
-from trialhead.model.errors import NotARunError
-from trialhead.model.layout import sweep_address
-from trialhead.model.specs import Objective
-from trialhead.model.values import flatten
-from trialhead.results import Result, RunView, frames, open_run, ranking
-from trialhead.storage import open_storage
+from trialhead._core.rows import last_result_of
+from trialhead._core.score import best_job
+from trialhead._history import RunView, frames, open_run, ranking
+from trialhead._model.errors import NotARunError
+from trialhead._model.layout import sweep_address
+from trialhead._model.specs import Objective
+from trialhead._model.values import flatten
+from trialhead._result import Result
+from trialhead._storage import open_storage
 from trialhead.tune.experiment.trial import Trial
 from trialhead.tune.result import DEFAULT_METRIC
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from trialhead.checkpoints import Checkpoint
+    from trialhead._checkpoints import Checkpoint
 
 
 def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> RunView:

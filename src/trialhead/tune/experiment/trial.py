@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from trialhead.checkpoints import checkpoint_at
-from trialhead.core.rows import last_result_of
-from trialhead.core.state import Job
-from trialhead.model.specs import Reason
-from trialhead.model.values import Values
-from trialhead.results import RunView, error_of
-from trialhead.results.errors import final_failure
-from trialhead.results.statistics import MetricStatistics
+from trialhead._checkpoints import checkpoint_at
+from trialhead._core.rows import last_result_of
+from trialhead._core.state import Job
+from trialhead._history import RunView, error_of
+from trialhead._history.errors import final_failure
+from trialhead._history.statistics import MetricStatistics
+from trialhead._model.specs import Reason
+from trialhead._model.values import Values
 
 if TYPE_CHECKING:
-    from trialhead.checkpoints import Checkpoint
+    from trialhead._checkpoints import Checkpoint
     from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 
 

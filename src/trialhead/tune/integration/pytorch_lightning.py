@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
-from trialhead.model.checks import check_choice, check_folder_name
+from trialhead._checkpoints import Checkpoint
+from trialhead._model.checks import check_choice, check_folder_name
 from trialhead.train._frameworks import MetricNames, metric_names
 from trialhead.train.lightning._library import pl
 from trialhead.train.lightning.scores import ScoreTracker, ends_epoch

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
+from trialhead._worker import session
 from trialhead.train.callback import TrainRunContext, UserCallback
 from trialhead.tune.context import report
-from trialhead.worker import session
 
 __all__ = ["CHECKPOINT_PATH_KEY", "TuneReportCallback"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
 from trialhead.train.xgboost import RayTrainReportCallback
 from trialhead.tune.context import report
 

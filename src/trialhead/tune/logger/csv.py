@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trialhead.runtime.views.rows import CsvTable
+from trialhead._exporters.rows import CsvTable
 from trialhead.tune.logger.logger import FileLoggerCallback, fetch_earlier, first_redone_iteration
 
 if TYPE_CHECKING:

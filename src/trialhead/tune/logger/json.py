@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from trialhead.journal.objects import try_pickle
-from trialhead.runtime.views.files import write_to
-from trialhead.runtime.views.rows import JsonLines, write_params_json
+from trialhead._exporters.files import write_to
+from trialhead._exporters.rows import JsonLines, write_params_json
+from trialhead._journal.objects import try_pickle
 from trialhead.tune.logger.logger import FileLoggerCallback, as_values, fetch_earlier, first_redone_iteration
 
 if TYPE_CHECKING:

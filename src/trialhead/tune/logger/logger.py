@@ -7,11 +7,11 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trialhead.core.rows import result_of
-from trialhead.model.capture import capture, short_repr
-from trialhead.model.values import Opaque, Values
-from trialhead.runtime.views.files import write_to
-from trialhead.runtime.views.rows import to_json
+from trialhead._core.rows import result_of
+from trialhead._exporters.files import write_to
+from trialhead._exporters.rows import to_json
+from trialhead._model.capture import capture, short_repr
+from trialhead._model.values import Opaque, Values
 from trialhead.tune.callback import Callback
 
 if TYPE_CHECKING:

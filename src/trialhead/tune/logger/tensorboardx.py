@@ -3,8 +3,8 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from trialhead.model.values import Values
-from trialhead.runtime.views.tensorboard import EventFile
+from trialhead._exporters.tensorboard import EventFile
+from trialhead._model.values import Values
 from trialhead.tune.logger.logger import FileLoggerCallback, as_values, fetch_earlier
 
 if TYPE_CHECKING:

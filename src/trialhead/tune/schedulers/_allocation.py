@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.rebuildable import Rebuildable
-from trialhead.model.values import as_number, lookup
+from trialhead._model.rebuildable import Rebuildable
+from trialhead._model.values import as_number, lookup
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 
 if TYPE_CHECKING:

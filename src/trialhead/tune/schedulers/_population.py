@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.secrets import hide_secrets
+from trialhead._model.secrets import hide_secrets
 from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
 from trialhead.tune.search.resolve import seeded_globals
 

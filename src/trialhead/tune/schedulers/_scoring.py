@@ -7,7 +7,7 @@ import random
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.checks import near_match
+from trialhead._model.checks import near_match
 from trialhead.tune.schedulers.trial_scheduler import TrialScheduler
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.errors import TuneError
+from trialhead._model.errors import TuneError
 from trialhead.tune.schedulers._population import Config, PopulationScheduler, copy_config
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.errors import TuneError
+from trialhead._model.errors import TuneError
 from trialhead.tune.schedulers._population import Config, PopulationScheduler, copy_config
 from trialhead.tune.schedulers.pbt_replay import PopulationBasedTrainingReplay
 from trialhead.tune.search.sample import Categorical, Domain, Float, Function, Integer, same_value

@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.secrets import HIDDEN
-from trialhead.model.values import SCALARS
+from trialhead._model.secrets import HIDDEN
+from trialhead._model.values import SCALARS
 from trialhead.tune.schedulers._scoring import explain
 from trialhead.tune.schedulers.trial_scheduler import TrialScheduler
 from trialhead.tune.search.earlier import is_alike

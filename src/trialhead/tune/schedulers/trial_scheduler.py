@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Final
 
-from trialhead.model.rebuildable import Rebuildable
+from trialhead._model.rebuildable import Rebuildable
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.model.errors import MissingExtraError
-from trialhead.model.secrets import hide_secrets
-from trialhead.model.values import lookup
+from trialhead._model.errors import MissingExtraError
+from trialhead._model.secrets import hide_secrets
+from trialhead._model.values import lookup
 from trialhead.tune.search._dimensions import Dimensions, Feature
 from trialhead.tune.search.earlier import Constants, plain_config
 from trialhead.tune.search.points import checked_points, pin

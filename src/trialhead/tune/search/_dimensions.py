@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, Literal
 
-from trialhead.model.secrets import HIDDEN
-from trialhead.model.values import SCALARS
+from trialhead._model.secrets import HIDDEN
+from trialhead._model.values import SCALARS
 from trialhead.tune.search.earlier import is_alike
 from trialhead.tune.search.sample import Float, Function, Integer, same_value
 from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, hidden_at, parse, refill

@@ -6,8 +6,8 @@ import io
 import pickle
 from typing import Any
 
-from trialhead.model.secrets import Secrets
-from trialhead.model.values import SCALARS
+from trialhead._model.secrets import Secrets
+from trialhead._model.values import SCALARS
 from trialhead.tune.search.space import spelled_out
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trialhead.model.secrets import hide_secrets
+from trialhead._model.secrets import hide_secrets
 from trialhead.tune.search.auto._acquire import log_expected_improvement, maximise
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._earlier_run import read_earlier_trials

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.model.secrets import hide_secrets
-from trialhead.model.values import flatten
+from trialhead._model.secrets import hide_secrets
+from trialhead._model.values import flatten
 from trialhead.tune.search.sample import same_value
 from trialhead.tune.search.space import (
     Branching,

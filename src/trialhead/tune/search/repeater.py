@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trialhead.core.score import TRIAL_INDEX
-from trialhead.model.values import as_number
+from trialhead._core.score import TRIAL_INDEX
+from trialhead._model.values import as_number
 from trialhead.tune.search.searcher import Searcher, check_count
 from trialhead.tune.search.space import fresh
 from trialhead.tune.search.wrapper import SearcherWrapper

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trialhead.model.rebuildable import Rebuildable
+from trialhead._model.rebuildable import Rebuildable
 
 __all__ = [
     "Categorical",

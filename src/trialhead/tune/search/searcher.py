@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trialhead.model.rebuildable import Rebuildable
-from trialhead.model.values import lookup
+from trialhead._model.rebuildable import Rebuildable
+from trialhead._model.values import lookup
 from trialhead.tune.search import _saving
 
 __all__ = ["Searcher"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from trialhead.model.rebuildable import Rebuildable
+from trialhead._model.rebuildable import Rebuildable
 
 
 class Stopper(Rebuildable):

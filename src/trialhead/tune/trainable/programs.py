@@ -8,13 +8,13 @@ import types
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from trialhead.checkpoints import Checkpoint
+from trialhead._checkpoints import Checkpoint
+from trialhead._worker import sigterm
+from trialhead._worker.metrics import plain_number
+from trialhead._worker.session import Dismissed, Session
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.trainable.totals import Totals
 from trialhead.tune.trainable.trainable import Trainable, TrainingResult
-from trialhead.worker import sigterm
-from trialhead.worker.metrics import plain_number
-from trialhead.worker.session import Dismissed, Session
 
 _C = TypeVar("_C", bound=Checkpoint)
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trialhead import checkpoints
+from trialhead import _checkpoints as checkpoints
+from trialhead._worker import session
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 from trialhead.tune.trainable.totals import Totals
-from trialhead.worker import session
 
 _DICT_FILE = "_dict_checkpoint.pkl"
 

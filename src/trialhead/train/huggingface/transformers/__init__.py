@@ -1,6 +1,6 @@
 """Runs a Transformers `Trainer` on the workers of a `TorchTrainer`."""
 
-from trialhead.model.errors import MissingExtraError
+from trialhead._model.errors import MissingExtraError
 
 try:
     from trialhead.train.huggingface.transformers.callback import RayTrainReportCallback

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trialhead.model.secrets import hide_secrets
-from trialhead.model.values import flatten
+from trialhead._model.secrets import hide_secrets
+from trialhead._model.values import flatten
 from trialhead.tune.search.earlier import plain_config
 
 EarlierTrial = tuple[dict[str, Any], dict[str, float] | None]
@@ -52,8 +52,8 @@ def values_of(
 
 
 def _stored(path: str | os.PathLike[str]) -> list[tuple[Any, Any]]:
-    from trialhead.core.rows import last_result_of
-    from trialhead.results import open_run
+    from trialhead._core.rows import last_result_of
+    from trialhead._history import open_run
 
     state = open_run(path).state
     jobs = state.jobs.values()

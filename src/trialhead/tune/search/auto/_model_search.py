@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from trialhead.model.secrets import hide_secrets
+from trialhead._model.secrets import hide_secrets
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._cube import Cube
 from trialhead.tune.search.auto._earlier_run import EarlierTrial, read_earlier_trials, values_of

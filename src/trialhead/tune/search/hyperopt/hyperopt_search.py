@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.model.secrets import hide_secrets
+from trialhead._model.secrets import hide_secrets
 from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
 from trialhead.tune.search._dimensions import Params
 from trialhead.tune.search.sample import same_value

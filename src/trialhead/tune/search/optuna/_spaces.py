@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from trialhead.model.values import flatten
+from trialhead._model.values import flatten
 from trialhead.tune.search._dimensions import Dimension, Dimensions, Params
 from trialhead.tune.search.sample import same_value
 

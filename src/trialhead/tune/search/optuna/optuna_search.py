@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trialhead.model.secrets import hide_secrets
-from trialhead.model.values import as_number, flatten, lookup, opaque_leaves
+from trialhead._model.secrets import hide_secrets
+from trialhead._model.values import as_number, flatten, lookup, opaque_leaves
 from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search.sample import same_value
 from trialhead.tune.search.searcher import Searcher

@@ -1,0 +1,42 @@
+"""`trialhead dashboard`: a live page for a run or a folder of runs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from trialhead._cli.common import BadInputError
+
+
+def dashboard(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A run, or a folder of runs. May be a URI.")],
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 8750, or any free one if that is taken.")
+    ] = None,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs the printed token.")
+    ] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also answer to this name, as behind a proxy. Needs the token."),
+    ] = None,
+) -> None:
+    """Serve a live, read-only page for a run or a folder of runs."""
+    from trialhead._dashboard.catalog import Catalog
+    from trialhead._dashboard.server import listen
+    from trialhead._present.text import one_line
+    from trialhead._storage import open_storage
+
+    try:
+        catalog = Catalog(open_storage(path))
+        server = listen(catalog, host, port, allow_host or ())
+    except (ValueError, OSError) as error:
+        raise BadInputError(str(error)) from error
+    with server, suppress(KeyboardInterrupt):
+        print(f"Showing {one_line(catalog.root.uri)} at {server.url}")
+        if server.guard.token:
+            print("Whoever has this link can read the runs. The connection is not encrypted.")
+        print("Press Ctrl-C to stop.", flush=True)
+        server.serve_forever()

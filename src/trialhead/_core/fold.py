@@ -1,0 +1,352 @@
+"""The one place where an event changes run state, for the driver and for every reader."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from trialhead._core.state import Attempt, Driver, Job, Row, RunState, Status, StoredCheckpoint
+from trialhead._model import events as ev
+from trialhead._model.layout import sweep_address
+from trialhead._model.specs import Reason
+
+_Step = TypeVar("_Step", bound=Callable[[RunState, Any], None])
+_STEPS: dict[type[ev.Event], Callable[[RunState, Any], None]] = {}
+_RESTORED_PATH_END = re.compile(r"""(?=['"], [^'"]*\)\.fit\(\)$)""")
+
+
+def apply(state: RunState, event: ev.Event) -> None:
+    kind = type(event)
+    if kind is ev.RunCreated or kind is ev.SweepRestored:
+        _STEPS[kind](state, event)
+    elif not state.in_other_sweep:
+        _STEPS[kind](state, event)
+        if state.drivers:
+            state.drivers[-1].last_event_at = event.t
+    elif isinstance(event, ev.JobSubmitted):
+        state.earlier_folders.add(event.folder)
+
+
+def replay(events: Iterable[ev.Event], only_sweep: int | None = None) -> RunState:
+    state = RunState(only_sweep=only_sweep)
+    for event in events:
+        apply(state, event)
+    return state
+
+
+def _on(kind: type[ev.Event]) -> Callable[[_Step], _Step]:
+    def register(step: _Step) -> _Step:
+        _STEPS[kind] = step
+        return step
+
+    return register
+
+
+def _set_status(state: RunState, job: Job, status: Status, t: float) -> None:
+    state.pending.pop(job.id, None)
+    state.paused.pop(job.id, None)
+    state.counts[job.status] -= 1
+    state.counts[status] = state.counts.get(status, 0) + 1
+    job.status, job.wait = status, None
+    if status in ("PENDING", "PAUSED"):
+        (state.pending if status == "PENDING" else state.paused)[job.id] = job
+        job.queued_at = t
+
+
+def _set_resume_from(state: RunState, job: Job, checkpoint: int | None) -> None:
+    for change, held in ((-1, job.resume_from), (1, checkpoint)):
+        if held is not None and state.checkpoints[held].job != job.id:
+            state.checkpoints[held].borrowers += change
+    job.resume_from = checkpoint
+
+
+def _own_latest(job: Job) -> int | None:
+    return job.checkpoints[-1] if job.checkpoints else None
+
+
+@_on(ev.RunCreated)
+def _run_created(state: RunState, event: ev.RunCreated) -> None:
+    state.sweeps.append(event)
+    state.in_other_sweep = state.only_sweep not in (None, len(state.sweeps))
+    if state.in_other_sweep:
+        return
+    if state.created is not None:
+        folders = state.earlier_folders | {job.folder for job in state.jobs.values()}
+        blank = RunState(sweeps=state.sweeps, earlier_folders=folders)
+        for name in RunState.__struct_fields__:
+            setattr(state, name, getattr(blank, name))
+    state.created = event
+
+
+@_on(ev.SweepRestored)
+def _sweep_restored(state: RunState, event: ev.SweepRestored) -> None:
+    state.in_other_sweep = state.created is None or state.created.run_id != event.run_id
+
+
+@_on(ev.DriverStarted)
+def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
+    if state.only_sweep is not None:  # The path that it recorded leads to whichever sweep is the newest.
+        call = _RESTORED_PATH_END.sub(sweep_address("", state.only_sweep), event.resume_call, count=1)
+        event = replace(event, resume_call=call)
+    state.drivers.append(Driver(event, event.t))
+    state.spec, state.nodes, state.search_ended = event.spec, event.nodes, None
+    for job in (*state.pending.values(), *state.paused.values()):
+        job.queued_at, job.wait = event.t, None
+
+
+@_on(ev.DriverStopped)
+def _driver_stopped(state: RunState, event: ev.DriverStopped) -> None:
+    state.drivers[-1].stopped = event
+
+
+@_on(ev.NodesChanged)
+def _nodes_changed(state: RunState, event: ev.NodesChanged) -> None:
+    state.nodes = event.nodes
+
+
+@_on(ev.Noted)
+def _noted(state: RunState, event: ev.Noted) -> None:
+    state.notes.append(event)
+
+
+@_on(ev.SearchEnded)
+def _search_ended(state: RunState, event: ev.SearchEnded) -> None:
+    state.search_ended = event.reason
+
+
+@_on(ev.SchedulerIdled)
+def _scheduler_idled(state: RunState, event: ev.SchedulerIdled) -> None:
+    """Recorded only so that a restored scheduler hears of it at the same point."""
+
+
+@_on(ev.PluginSaved)
+def _plugin_saved(state: RunState, event: ev.PluginSaved) -> None:
+    state.plugins[event.name] = event.state
+
+
+@_on(ev.JobSubmitted)
+def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
+    job = Job(
+        event.job,
+        len(state.jobs),
+        event.name,
+        event.folder,
+        event.tag,
+        event.config,
+        event.varied,
+        event.request,
+        submitted_at=event.t,
+        queued_at=event.t,
+        suggestion=event.suggestion,
+    )
+    state.jobs[job.id] = state.pending[job.id] = job
+    state.counts["PENDING"] = state.counts.get("PENDING", 0) + 1
+
+
+@_on(ev.JobWaiting)
+def _job_waiting(state: RunState, event: ev.JobWaiting) -> None:
+    state.jobs[event.job].wait = event.wait
+
+
+@_on(ev.AttemptStarted)
+def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
+    job = state.jobs[event.job]
+    source = None if event.resume_from is None else state.checkpoints[event.resume_from]
+    resumed = source.row.report if source and source.row else None
+    job.live = Attempt(
+        event.attempt,
+        len(state.drivers) - 1,
+        job.queued_at,
+        event.t,
+        event.slots,
+        event.resume_from,
+        start_iteration=resumed.iteration if resumed else 0,
+        start_total_s=resumed.total_s if resumed else 0.0,
+        config=job.config,
+        seed=event.seed,
+    )
+    if source:
+        source.last_seen_at = event.t
+    if source is None or source.job == job.id:
+        job.rewind_to = source.rows if source else 0
+    else:
+        # A clone keeps its own past, but not what it did since it took this checkpoint.
+        job.rewind_to = len(job.rows)
+        while job.rewind_to and job.rows[job.rewind_to - 1].attempt.resume_from == source.id:
+            job.rewind_to -= 1
+    job.attempts.append(job.live)
+    job.reason = None
+    state.live[job.id] = job
+    _set_status(state, job, "RUNNING", event.t)
+
+
+@_on(ev.WorkerReady)
+def _worker_ready(state: RunState, event: ev.WorkerReady) -> None:
+    state.jobs[event.job].attempts[-1].workers[event.rank] = event
+
+
+@_on(ev.Reported)
+def _reported(state: RunState, event: ev.Reported) -> None:
+    job = state.jobs[event.job]
+    if job.rewind_to is not None:
+        del job.rows[job.rewind_to :]
+        job.rewind_to = None
+    attempt = job.attempts[-1]
+    attempt.reports += 1
+    job.rows.append(Row(event, attempt, attempt.config))
+
+
+@_on(ev.RunLinked)
+def _run_linked(state: RunState, event: ev.RunLinked) -> None:
+    job = state.jobs[event.job]
+    job.linked_runs = tuple(dict.fromkeys((*job.linked_runs, event.uri)))
+
+
+@_on(ev.MemorySampled)
+def _memory_sampled(state: RunState, event: ev.MemorySampled) -> None:
+    job = state.jobs[event.job]
+    job.memory.append(event)
+    job.attempts[-1].peak_memory = max(job.attempts[-1].peak_memory, event.size)
+
+
+@_on(ev.AttemptEnded)
+def _attempt_ended(state: RunState, event: ev.AttemptEnded) -> None:
+    job = state.live.pop(event.job)
+    attempt = job.attempts[-1]
+    attempt.ended_at, attempt.failure = event.t, event.failure
+    attempt.later_failures = event.later_failures
+    attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
+    job.live = None
+    if event.returned is not None:
+        job.returned = event.returned
+
+
+@_on(ev.JobRequeued)
+def _job_requeued(state: RunState, event: ev.JobRequeued) -> None:
+    job = state.jobs[event.job]
+    if event.charged:
+        job.failures[event.charged] = job.failures.get(event.charged, 0) + 1
+    job.learned_memory = event.memory or job.learned_memory
+    job.reason = event.reason
+    state.changes.append(event)
+    _set_status(state, job, "PENDING", event.t)
+    # Work that was begun goes before work that was not.
+    state.pending = {job.id: job, **state.pending}
+
+
+@_on(ev.JobPaused)
+def _job_paused(state: RunState, event: ev.JobPaused) -> None:
+    job = state.jobs[event.job]
+    job.reason = event.reason
+    state.changes.append(event)
+    _set_status(state, job, "PAUSED", event.t)
+
+
+@_on(ev.JobChanged)
+def _job_changed(state: RunState, event: ev.JobChanged) -> None:
+    job = state.jobs[event.job]
+    state.changes.append(event)
+    if event.config is not None:
+        job.config = event.config
+    if event.request is not None:
+        job.request = event.request
+    if event.resume_from is not None:
+        _set_resume_from(state, job, event.resume_from)
+
+
+@_on(ev.JobEnded)
+def _job_ended(state: RunState, event: ev.JobEnded) -> None:
+    job = state.jobs[event.job]
+    job.reason, job.ended_at, job.ended_from = event.reason, event.t, job.status
+    job.cancelled, job.awaits_save = event.outcome == "cancelled", event.awaits_save
+    if event.at_report and job.rows:
+        job.rows[-1].done = True
+    if event.outcome == "finished":
+        _set_resume_from(state, job, _own_latest(job))  # It no longer needs a donor's checkpoint.
+    _set_status(state, job, "ERROR" if event.outcome == "failed" else "TERMINATED", event.t)
+
+
+@_on(ev.JobReopened)
+def _job_reopened(state: RunState, event: ev.JobReopened) -> None:
+    job = state.jobs[event.job]
+    job.reason, job.ended_at, job.failures = event.reason, None, {}
+    job.cancelled = job.awaits_save = False
+    job.returned = None
+    if event.from_scratch:
+        _set_resume_from(state, job, None)
+    state.changes.append(event)
+    _set_status(state, job, "PENDING", event.t)
+
+
+@_on(ev.FoldersFound)
+def _folders_found(state: RunState, event: ev.FoldersFound) -> None:
+    state.found_folders.update(event.paths)
+
+
+@_on(ev.CheckpointBegun)
+def _checkpoint_begun(state: RunState, event: ev.CheckpointBegun) -> None:
+    state.checkpoints[event.checkpoint] = StoredCheckpoint(
+        event.checkpoint, event.job, event.path, event.t, event.by_user
+    )
+    state.jobs[event.job].checkpoints_begun += 1
+
+
+@_on(ev.CheckpointCommitted)
+def _checkpoint_committed(state: RunState, event: ev.CheckpointCommitted) -> None:
+    checkpoint = state.checkpoints[event.checkpoint]
+    job = state.jobs[checkpoint.job]
+    checkpoint.state, checkpoint.path = "present", event.path or checkpoint.path
+    checkpoint.committed_at = checkpoint.last_seen_at = event.t
+    checkpoint.files, checkpoint.size = event.files, sum(file.size for file in event.files)
+    checkpoint.row, checkpoint.rows = job.rows[-1] if job.rows else None, len(job.rows)
+    if event.awaits_validation is not None:
+        checkpoint.validation, checkpoint.validation_values = "pending", event.awaits_validation
+    job.checkpoints.append(checkpoint.id)
+    job.awaits_save = False
+    _set_resume_from(state, job, checkpoint.id)
+
+
+@_on(ev.CheckpointValidated)
+def _checkpoint_validated(state: RunState, event: ev.CheckpointValidated) -> None:
+    checkpoint = state.checkpoints[event.checkpoint]
+    checkpoint.validation, checkpoint.validation_values = event.outcome, event.metrics
+
+
+@_on(ev.CheckpointMoved)
+def _checkpoint_moved(state: RunState, event: ev.CheckpointMoved) -> None:
+    state.checkpoints[event.checkpoint].path = event.path
+
+
+def _withdraw(state: RunState, checkpoint: StoredCheckpoint, reason: Reason, t: float) -> None:
+    """Whoever was to resume from it falls back on their own latest checkpoint."""
+    checkpoint.reason, checkpoint.gone_at = reason, t
+    owner = state.jobs[checkpoint.job]
+    if checkpoint.id in owner.checkpoints:
+        owner.checkpoints.remove(checkpoint.id)
+    for job in state.jobs.values() if checkpoint.borrowers else (owner,):
+        if job.resume_from == checkpoint.id:
+            _set_resume_from(state, job, _own_latest(job))
+
+
+@_on(ev.CheckpointDeleting)
+def _checkpoint_deleting(state: RunState, event: ev.CheckpointDeleting) -> None:
+    checkpoint = state.checkpoints[event.checkpoint]
+    checkpoint.state, checkpoint.traced = "deleting", event.traced
+    _withdraw(state, checkpoint, event.reason, event.t)
+
+
+@_on(ev.CheckpointDeleted)
+def _checkpoint_deleted(state: RunState, event: ev.CheckpointDeleted) -> None:
+    checkpoint = state.checkpoints[event.checkpoint]
+    if event.error is None:  # Otherwise the next driver tries again.
+        checkpoint.state, checkpoint.files, checkpoint.unconfirmed = "deleted", (), event.unconfirmed
+
+
+@_on(ev.CheckpointLost)
+def _checkpoint_lost(state: RunState, event: ev.CheckpointLost) -> None:
+    checkpoint = state.checkpoints[event.checkpoint]
+    checkpoint.state = event.state
+    _withdraw(state, checkpoint, Reason(event.state, event.detail), event.t)

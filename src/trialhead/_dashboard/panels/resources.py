@@ -1,0 +1,112 @@
+"""What the nodes have, who holds it, and what waits for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from trialhead._core.state import Job
+from trialhead._dashboard.follow import FollowedRun
+from trialhead._dashboard.panels.common import Query, identity
+from trialhead._model.resources import describe, total
+from trialhead._present.text import one_line
+from trialhead._present.timeline import began_at, waits_of
+
+MAX_STEPS = 150
+MAX_EXACT = 40  # With more, the moments between one trial and the next are all that one sees.
+MAX_LISTED = 50
+MAX_NAMED = 4
+
+_Period = tuple[float, float, float]  # Start, end and amount.
+
+
+def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
+    state, now = run.state, run.now()
+    zero = began_at(state)
+    held: dict[str, list[_Period]] = defaultdict(list)
+    for job in state.jobs.values():
+        for attempt in job.attempts:
+            for name, amount in total(slot.resources for slot in attempt.slots).items():
+                if amount:
+                    held[name].append((attempt.started_at - zero, (attempt.ended_at or now) - zero, amount))
+    waits = [
+        (it.start - zero, it.end - zero, 1.0) for job in state.jobs.values() for it in waits_of(job, now)
+    ]
+    capacity, span = total(node.resources for node in state.nodes), max(now - zero, 1e-3)
+    names = dict.fromkeys([*(it for it in ("CPU", "GPU") if capacity.get(it)), *held])
+    return {
+        "use": [
+            {
+                "name": one_line(name),
+                "capacity": capacity.get(name, 0),
+                "mean": sum((end - start) * amount for start, end, amount in held[name])
+                / max(state.elapsed_s(now), 1e-3),
+                **_level(held[name], span),
+            }
+            for name in islice(names, 6)
+        ],
+        "queue": _level(waits, span),
+        "nodes": _nodes(run),
+        "holders": [
+            {
+                **identity(job),
+                "holds": one_line(describe(total(slot.resources for slot in job.attempts[-1].slots))),
+                "seconds": now - job.attempts[-1].started_at,
+            }
+            for job in islice(state.live.values(), MAX_LISTED)
+        ],
+        "waiting": _waiting(run, now),
+    }
+
+
+def _waiting(run: FollowedRun, now: float) -> list[dict[str, Any]]:
+    """Jobs that ask for the same wait for the same, so one of them speaks for all."""
+    groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
+    for job in (*run.state.pending.values(), *run.state.paused.values()):
+        groups[job.status, str(job.request)].append(job)
+    return [
+        {
+            "trials": [identity(job) for job in jobs[:MAX_NAMED]],
+            "more_trials": max(0, len(jobs) - MAX_NAMED),
+            "asks": one_line(request),
+            "for": one_line(run.view.waiting_for(jobs[0]) or ""),
+            "seconds": now - min(job.queued_at for job in jobs),
+        }
+        for (_, request), jobs in islice(groups.items(), MAX_LISTED)
+    ]
+
+
+def _nodes(run: FollowedRun) -> list[dict[str, Any]]:
+    slots = defaultdict(list)
+    for job in run.state.live.values():
+        for slot in job.attempts[-1].slots:
+            slots[slot.node].append(slot.resources)
+    listed = []
+    for node in run.state.nodes[:MAX_LISTED]:
+        held = total(slots[node.id])
+        amounts = [(one_line(name), held.get(name, 0), it) for name, it in node.resources.items() if it]
+        listed.append({"host": one_line(node.host), "resources": amounts[:8]})
+    return listed
+
+
+def _level(periods: Iterable[_Period], span: float) -> dict[str, list[float]]:
+    """The sum at each moment, as steps. Too many become the means of equal stretches."""
+    changes: dict[float, float] = defaultdict(float, {0.0: 0.0, span: 0.0})
+    for start, end, amount in periods:
+        changes[start] += amount
+        if end < span:
+            changes[end] -= amount
+    times, levels, level = sorted(changes), [], 0.0
+    for t in times:
+        level += changes[t]
+        levels.append(level)
+    if len(times) > MAX_EXACT:
+        import numpy as np
+
+        area = np.concatenate([[0], np.cumsum(np.diff(times) * levels[:-1])])
+        edges = np.linspace(0, span, MAX_STEPS + 1)
+        means = (np.diff(np.interp(edges, times, area)) * MAX_STEPS / span).tolist()
+        times, levels = edges.tolist(), [*means, means[-1]]
+    return {"t": [round(t, 4) for t in times], "level": [round(max(0.0, it), 3) for it in levels]}

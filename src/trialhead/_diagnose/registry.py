@@ -1,0 +1,87 @@
+"""The list of rules. To add one, write a file with a `check` function in `rules/` and give it a line here."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from trialhead._core.state import RunState
+from trialhead._diagnose import signs
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+
+_WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
+
+
+class Rule(Struct, frozen=True):
+    name: str  # Of its file.
+    sign: signs.Sign  # Where this is false, the rule finds no error and no warning.
+    live: bool = False  # Also checked while the run goes on, so it must stay quick on a run of any size.
+    needs_journal: bool = False  # A folder that Ray wrote can't support it.
+
+    def check(self, state: RunState, facts: Facts, now: float) -> list[Finding]:
+        return list(
+            importlib.import_module(f"trialhead._diagnose.rules.{self.name}").check(state, facts, now)
+        )
+
+
+# Among findings of one severity, those of an earlier rule come first.
+RULES: tuple[Rule, ...] = (
+    Rule("damaged_run", signs.mishap),
+    Rule("infeasible_request", signs.mishap, needs_journal=True),
+    Rule("storage_error", signs.mishap, needs_journal=True),
+    Rule("worker_start_failed", signs.mishap, needs_journal=True),
+    Rule("worker_start_slow", signs.mishap, needs_journal=True),
+    Rule("report_mismatch", signs.mishap, needs_journal=True),
+    Rule("out_of_memory", signs.mishap),
+    Rule("trial_error", signs.mishap),
+    Rule("run_ending", signs.mishap),
+    Rule("interrupted", signs.mishap),
+    Rule("waiting_for_resources", signs.standstill, live=True, needs_journal=True),
+    Rule("checkpoint_missing", signs.mishap),
+    Rule("unusable_metric", signs.objective, live=True),
+    Rule("rl_entropy_collapse", signs.rewards, live=True, needs_journal=True),
+    Rule("rl_no_signal", signs.rewards, live=True, needs_journal=True),
+    Rule("rl_truncated", signs.rewards, live=True, needs_journal=True),
+    Rule("rl_waiting", signs.rewards, live=True, needs_journal=True),
+    Rule("identical_configs", signs.trials(2), live=True),
+    Rule("identical_results", signs.trials(4), live=True),
+    Rule("stop_rule", signs.stop_rules, live=True, needs_journal=True),
+    Rule("early_stopping", signs.early_stops, live=True),
+    Rule("blind_search", signs.guided_search, live=True, needs_journal=True),
+    Rule("optimum_at_boundary", signs.trials(10), live=True),
+    Rule("memory_growth", signs.memory_samples, live=True, needs_journal=True),
+    Rule("straggler", signs.seconds(1), live=True, needs_journal=True),
+    Rule("trainable_changed", signs.mishap, needs_journal=True),
+    Rule("resumed", signs.mishap, needs_journal=True),
+    Rule("checkpoint_deleted", signs.never),
+    Rule("notices", signs.mishap),
+    Rule("idle_resources", signs.seconds(60), live=True, needs_journal=True),
+    Rule("too_little_data", signs.never),
+    Rule("ray_folder", signs.never),
+)
+
+
+def diagnose(state: RunState, facts: Facts, now: float) -> list[Finding]:
+    """Every rule's findings, worst first."""
+    rules = [rule for rule in RULES if facts.written_by == "trialhead" or not rule.needs_journal]
+    return worst_first(finding for rule in rules for finding in _findings_of(rule, state, facts, now))
+
+
+def _findings_of(rule: Rule, state: RunState, facts: Facts, now: float) -> list[Finding]:
+    """A rule that fails must neither hide the others' findings nor pass for a clean bill of health."""
+    try:
+        return rule.check(state, facts, now)
+    except Exception as error:
+        import traceback
+
+        summary = f"The check {rule.name} failed on this run, so what it looks for may go unnoticed."
+        evidence = "It raised:\n" + "".join(traceback.format_exception(error, limit=-2)).rstrip()
+        fix = "This is a fault in trialhead, not in the run. The other findings stand."
+        return [Finding("check-failed", "warning", summary, (evidence,), fix, topic=rule.name)]
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _WORST_FIRST[finding.severity])

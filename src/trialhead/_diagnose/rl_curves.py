@@ -1,0 +1,73 @@
+"""What the RL rules read from the rows that `RLTrainer` reports, in a run of its own or in a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from trialhead._core.state import Job, Row, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import ids, is_number, thinned
+
+WINDOW = 10
+MIN_STEPS = 3
+_NEAR_BEST = 0.8
+_CLEAR_RISE = 0.1
+
+
+class Curves:
+    def __init__(self, job: Job) -> None:
+        self.settings = job.config
+        self._rows, self._latest = job.rows, job.rows[-min(WINDOW, (len(job.rows) + 1) // 2) :]
+        self.span = f"the last {len(self._latest)} steps"
+
+    def recent(self, name: str) -> float | None:
+        return _mean(self._latest, name)
+
+    def at_first(self, name: str, steps: int = MIN_STEPS) -> float | None:
+        return _mean(self._rows[:steps], name)
+
+    def progress(self) -> float:
+        """How far the reward has come, from 0 at its start to 1 at the best that any episode has earned."""
+        start, now = self.at_first("reward"), _mean(self._rows[-MIN_STEPS:], "reward")
+        best = max(_values(thinned(self._rows), "reward_max"), default=None)
+        if start is None or now is None or best is None or best <= start:
+            return 0.0
+        return (now - start) / (best - start)
+
+    def is_learning(self) -> bool:
+        return self.progress() >= _CLEAR_RISE
+
+    def is_solved(self) -> bool:
+        """Then equal rewards and low entropy are what success looks like."""
+        return self.progress() >= _NEAR_BEST
+
+    def rewards(self) -> str:
+        start, now = self.at_first("reward"), self.recent("reward")
+        return f"The mean reward was {w.value(start)} at first, and {w.value(now)} over {self.span}."
+
+
+def over_rl_jobs(state: RunState, examine: Callable[[Curves], Finding | None]) -> Iterator[Finding]:
+    """In a sweep, the trials that share a finding are named together, with the first one's numbers."""
+    found: dict[tuple[str, str], tuple[Finding, list[Job]]] = {}
+    for job in thinned(list(state.jobs.values())):
+        is_rl = len(job.rows) >= MIN_STEPS and "equal_reward_groups" in job.rows[-1].report.metrics
+        if is_rl and (finding := examine(Curves(job))):
+            found.setdefault((finding.severity, finding.topic), (finding, []))[1].append(job)
+    for finding, jobs in found.values():
+        if state.kind == "tune":
+            where = f"Seen in {w.names(state, jobs)}. These are the numbers of {w.name(state, jobs[0])}."
+            finding = replace(finding, evidence=(where, *finding.evidence))
+        yield replace(finding, trials=ids(jobs))
+
+
+def _values(rows: Sequence[Row], name: str) -> list[float]:
+    reported = (row.report.metrics[name] for row in rows if name in row.report.metrics)
+    return [value for value in reported if is_number(value)]
+
+
+def _mean(rows: Sequence[Row], name: str) -> float | None:
+    values = _values(rows, name)
+    return sum(values) / len(values) if values else None

@@ -1,0 +1,262 @@
+"""Whether the scheduler stops trials before their scores say how they will end.
+
+Stopped trials have no future to look at, so the judgement rests on those that went on: did their order at
+the first rung foretell their order at the end?
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from trialhead._core.state import Job, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.curves import ITERATION, Curve, curve_of, noise_of, time_attr
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.stats import median, quantile, rank_correlation
+from trialhead._diagnose.trials import as_reported, configs_changed, ids, search_facts, thinned
+from trialhead._model.specs import Objective
+from trialhead._model.units import count_of
+
+CODE = "early-stopping-too-aggressive"
+CUTS = ("rung", "auto_rung", "forecast", "median", "halving", "not-promoted", "stopped-early")
+MIN_STOPPED = 4
+MIN_SURVIVORS = 3
+MIN_SURVIVORS_FOR_CHANCE = 8  # To tell "no better than chance" from "good" takes more than to see a reversal.
+MAX_SURVIVORS = 40
+MAX_HORIZONS = 4
+NOISE_MARGIN = 4.5  # Standard deviations of one score.
+MATERIAL = 0.05  # Of all that the best trial gained. Smaller differences are not worth a longer run.
+
+
+class _Ranking(NamedTuple):
+    """How the order at some time compares with the order in the end."""
+
+    correlation: float
+    kept: int  # Pairs that end clearly apart, and were in that order already.
+    upset: int  # Those that were not.
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    stopped = [
+        job
+        for job in state.jobs.values()
+        if job.rows and job.ended and job.reason and job.reason.kind in CUTS
+    ]
+    if not stopped:
+        return
+    objective, evidence = state.spec.objective, "Without a metric and a mode, its choices can't be judged."
+    if objective is not None and not configs_changed(state):
+        verdict = _judge(state, stopped, objective)
+        if isinstance(verdict, Finding):
+            yield verdict
+            return
+        evidence = verdict
+    yield _account(state, stopped, evidence)
+
+
+def _at(state: RunState, time: float) -> str:
+    return f"{'iteration' if time_attr(state) == ITERATION else time_attr(state)} {time:.4g}"
+
+
+def _scheduler(state: RunState) -> str:
+    name = str(search_facts(state).get("scheduler") or "")
+    return "ASHAScheduler" if name == "AsyncHyperBandScheduler" else name
+
+
+def _account(state: RunState, stopped: list[Job], judgement: str) -> Finding:
+    scheduler = _scheduler(state) or "The scheduler"
+    lengths = sorted(Counter(job.rows[-1].report.iteration for job in stopped).items())
+    evidence = [f"{w.capital(w.name_and_config(state, job))}: {job.reason}." for job in stopped[:2]]
+    if len(stopped) > 2:
+        evidence.insert(0, f"It stopped {w.listing([f'{n:,} at iteration {at}' for at, n in lengths], 5)}.")
+    started = sum(bool(job.attempts) for job in state.jobs.values())
+    has_grace = any("grace_period" in job.reason.facts for job in stopped[:1] if job.reason)
+    return Finding(
+        "early-stopping",
+        "info",
+        f"{scheduler} stopped {w.share_of_trials(len(stopped), started)} early.",
+        (*evidence, judgement),
+        "If good trials can start slowly, raise grace_period."
+        * (has_grace and judgement.startswith("Too few to")),
+        ids(stopped),
+    )
+
+
+def _judge(state: RunState, stopped: list[Job], objective: Objective) -> Finding | str:
+    """A finding, or a sentence on why there is none."""
+    cut = [curve for job in thinned(stopped, 200) if (curve := curve_of(state, job, objective)).times]
+    if not cut:
+        return "None of them had a finite score."
+    rung = quantile((curve.times[-1] for curve in cut), 0.1)
+    rung = max(curve.times[-1] for curve in cut if curve.times[-1] <= rung)
+    longest = sorted((job for job in state.jobs.values() if job.ended), key=lambda job: -len(job.rows))
+    curves = [curve_of(state, job, objective) for job in longest[:MAX_SURVIVORS]]
+    curves = sorted((c for c in curves if c.times and c.times[-1] > rung), key=lambda curve: -curve.times[-1])
+    went_on = f"{count_of(len(curves), 'trial')} went on past {_at(state, rung)}"
+    if len(curves) < MIN_SURVIVORS or len(cut) < MIN_STOPPED:
+        return (
+            f"Too few to judge its choices: {went_on}, and that takes {MIN_SURVIVORS}, "
+            f"with {MIN_STOPPED} stopped."
+        )
+    noise = noise_of(curves)
+    horizons = sorted({curve.times[-1] for curve in curves[MIN_SURVIVORS - 1 :]}, reverse=True)
+    for horizon in thinned(horizons, MAX_HORIZONS):
+        survivors = [curve for curve in curves if curve.times[-1] >= horizon]
+        if finding := _misled(state, objective, stopped, cut, survivors, rung, noise):
+            return finding
+    survivors = [curve for curve in curves if curve.times[-1] >= horizons[0]]
+    correlation = _ranking(survivors, rung, 0.0).correlation
+    measured = (
+        f"among the {len(survivors)} that ran longest, scores at {_at(state, rung)} and at "
+        f"{_at(state, horizons[0])} have a rank correlation of {correlation:.2f}"
+    )
+    if correlation < 0.5:
+        return f"Too few ended clearly apart to judge its choices: {measured}."
+    return f"Nothing shows that it lost good trials: {measured}."
+
+
+def _lead(one: Curve, other: Curve) -> float:
+    """How far `one` is ahead at the last time that both reached."""
+    time = min(one.times[-1], other.times[-1])
+    return one.at(time) - other.at(time)
+
+
+def _ranking(survivors: list[Curve], time: float, margin: float) -> _Ranking:
+    horizon = min(curve.times[-1] for curve in survivors)
+    early, late = ([curve.at(at) for curve in survivors] for at in (time, horizon))
+    pairs = [
+        (one.at(min(time, other.times[-1])) - other.at(min(time, one.times[-1]))) * lead
+        for one, other in combinations(survivors, 2)
+        if abs(lead := _lead(one, other)) > margin
+    ]
+    kept = sum(product > 0 for product in pairs)
+    return _Ranking(rank_correlation(early, late), kept, sum(product < 0 for product in pairs))
+
+
+def _misled(
+    state: RunState,
+    objective: Objective,
+    stopped: list[Job],
+    cut: list[Curve],
+    survivors: list[Curve],
+    rung: float,
+    noise: float,
+) -> Finding | None:
+    leader = max(survivors, key=lambda curve: curve.at(rung))
+    best = max(survivors, key=lambda curve: _lead(curve, leader))
+    at_rung = [curve.at(rung) for curve in (*cut, *survivors) if curve.times[-1] >= rung]
+    gain = abs(max(curve.scores[-1] for curve in survivors) - median(at_rung))
+    margin = max(MATERIAL * gain / 4, NOISE_MARGIN * noise)
+    first = _ranking(survivors, rung, margin)
+    clear, size = first.kept + first.upset, len(survivors)
+    ahead = [c for c in cut if rung <= c.times[-1] < best.times[-1] and c.at(rung) > best.at(rung)]
+    # Where whoever led at the rung ended as well as any, nothing was lost by trusting it.
+    lost = _lead(best, leader) > max(MATERIAL * gain, margin)
+    # Noise alone swaps trials that were close, so the leader must have been clearly ahead.
+    overtaken = lost and leader.at(rung) - best.at(rung) > NOISE_MARGIN * noise / 2
+    is_reversed = overtaken and first.upset >= 3 and first.upset >= 0.75 * clear
+    best_was_lucky = overtaken and first.upset > first.kept and len(ahead) >= max(MIN_STOPPED, len(cut) / 2)
+    is_chance = (
+        lost
+        and size >= MIN_SURVIVORS_FOR_CHANCE
+        and clear >= size * (size - 1) / 4
+        and first.upset >= 0.45 * clear
+    )
+    width = quantile(at_rung, 0.9) - quantile(at_rung, 0.1)  # Of pure noise, 2.6 standard deviations.
+    widest = max(abs(_lead(one, other)) for one, other in combinations(survivors, 2))
+    is_blind = (
+        width <= 3.5 * noise
+        and widest > max(5 * width, 2 * margin, 4 * MATERIAL * gain)
+        and first.upset >= 0.25 * clear
+    )
+    if not (is_reversed or best_was_lucky or is_chance or is_blind):
+        return None
+    horizon = min(curve.times[-1] for curve in survivors)
+    settled = _settled(survivors, rung, margin)
+    length = max(curve.times[-1] for curve in survivors)
+    # Where slow starters win, the slowest of them were stopped unseen, and need longer still.
+    unseen = overtaken and any(curve.at(rung) < best.at(rung) for curve in cut)
+    grace = math.ceil(min(length, max(1.25 * settled, unseen * min(3 * settled, length / 2))))
+    evidence = []
+    if is_blind:
+        evidence.append(
+            f"At {_at(state, rung)}, most scores lay within {width:.2g} of each other, which is noise. Later "
+            f"the {size} trials that reached {_at(state, horizon)} were up to {widest:.2g} apart."
+        )
+    if first.upset:
+        evidence.append(
+            f"Among the {size} trials that reached {_at(state, horizon)}, the order at {_at(state, rung)} "
+            f"was wrong for {first.upset} of the {count_of(clear, 'pair')} that ended clearly apart (rank "
+            f"correlation {first.correlation:.2f})."
+        )
+    if best is not leader:
+        met = min(best.times[-1], leader.times[-1])
+        behind, led, won, lost_with = (
+            w.value(as_reported(curve.at(time), objective))
+            for time in (rung, met)
+            for curve in (best, leader)
+        )
+        evidence.append(
+            f"{w.capital(w.name_and_config(state, best.job))} was behind "
+            f"{w.name_and_config(state, leader.job)} at {_at(state, rung)} ({objective.metric} {behind} "
+            f"against {led}), and ahead at {_at(state, met)} ({won} against {lost_with})."
+        )
+    return Finding(
+        CODE,
+        "warning",
+        f"{w.capital(w.share_of_trials(len(stopped), len(state.jobs)))} were stopped early, from "
+        f"{_at(state, rung)} on, before scores show which will end best.",
+        (
+            *evidence,
+            *_still_improving(cut, leader),
+            f"Among those that went on, the order holds only from {_at(state, settled)} on."
+            + " Slower starters may need longer." * unseen,
+        ),
+        _fix(state, grace, length),
+        ids(stopped),
+        {"grace_period": grace, "rung": rung, "survivors": size, "correlation": first.correlation},
+    )
+
+
+def _settled(survivors: list[Curve], rung: float, margin: float) -> float:
+    """The earliest time from which on the order is nearly the final one."""
+    second = sorted(survivors, key=lambda curve: curve.times[-1])[-2]
+    settled = second.times[-1]
+    final = _ranking(survivors, settled, margin)
+    for time in reversed(thinned([time for time in second.times if rung < time < settled], 30)):
+        if _ranking(survivors, time, margin).kept < 0.95 * final.kept:
+            break
+        settled = time
+    return settled
+
+
+def _still_improving(cut: list[Curve], leader: Curve) -> Iterator[str]:
+    seen = [curve for curve in cut if len(curve.times) > 1]
+    gaining = [
+        curve
+        for curve in seen
+        if curve.scores[-1] - curve.scores[-2]
+        > max(0.0, leader.at(curve.times[-1]) - leader.at(curve.times[-2]))
+    ]
+    if gaining:
+        yield (
+            f"Of the {len(seen):,} stopped trials that had reported twice, {len(gaining):,} "
+            f"{w.plural(len(gaining), 'was', 'were')} still improving faster than the early leader."
+        )
+
+
+def _fix(state: RunState, grace: int, length: float) -> str:
+    scheduler = _scheduler(state) or "ASHAScheduler"
+    little = " That leaves early stopping little to save, so you may as well drop it." * (
+        grace > length * 0.75
+    )
+    if scheduler.startswith("HyperBand"):
+        return (
+            f"Use a scheduler that can wait.{little}\nASHAScheduler(max_t={length:g}, grace_period={grace})"
+        )
+    return f"Let every trial run until the order has settled.{little}\n{scheduler}(..., grace_period={grace})"

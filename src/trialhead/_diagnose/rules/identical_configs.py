@@ -1,0 +1,133 @@
+"""Trials that repeat each other's configs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from trialhead._core.state import Job, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.config_keys import entry, identity_of, path_of
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import configs_changed, notes, outcome_of, search_facts
+from trialhead._model.units import count_of
+from trialhead._model.values import flatten
+
+CODE = "identical-configs"
+MIN_TRIALS = 4
+FIRST_TRIALS = 5000
+DRAWN_DIGITS = 14  # Nobody types so many.
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    jobs = [job for job in state.jobs.values() if not job.cancelled][:FIRST_TRIALS]
+    if len(jobs) < 2 or configs_changed(state):
+        return
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(identity_of(job.config), []).append(job)
+    space = search_facts(state).get("space") or []
+    if (
+        len(groups) == 1
+        and all(domain.get("size") == 1 for domain in space)
+        and (space or not jobs[0].varied)
+    ):
+        yield _all_alike(state, jobs)
+    elif len(jobs) >= MIN_TRIALS and len(groups) <= len(jobs) * 0.75:
+        yield _repeats(state, jobs, list(groups.values()))
+
+
+def _looks_like_choices(item: object) -> bool:
+    """Unlike [64, 64], or a long list of data."""
+    return type(item) is list and 1 < len(item) == len(set(map(repr, item))) and len(repr(item)) <= 200
+
+
+def _all_alike(state: RunState, jobs: list[Job]) -> Finding:
+    config = flatten(jobs[0].config, state.spec.delimiter)
+    if not config:
+        summary = f"All {len(jobs):,} trials have an empty config, so they are repeats of one experiment."
+        return Finding(CODE, "info", summary, announced=True)
+    evidence = [f"Each has {w.listing([f'{key}={w.value(item)}' for key, item in config.items()], 6)}."]
+    drawn = [
+        key
+        for key, item in config.items()
+        if type(item) is float and len(repr(item).strip("0.-")) >= DRAWN_DIGITS
+    ]
+    lists = [key for key, item in config.items() if _looks_like_choices(item)]
+    numbers = [key for key, item in config.items() if type(item) is float and 0 < item < math.inf]
+    if drawn:
+        evidence.append(
+            f"{drawn[0]}={config[drawn[0]]!r} looks drawn at random. A call such as random.uniform() "
+            "runs once, "
+            "when param_space is built."
+        )
+    if lists:
+        evidence.append(f"{lists[0]} is a plain list, which every trial gets whole.")
+    if lists and not drawn:
+        key, example = lists[0], f"tune.choice({config[lists[0]]!r})"
+    elif key := next((key for key in (*drawn, *numbers) if key in numbers), None):
+        example = f"tune.loguniform({config[key] / 10:.1g}, {config[key] * 10:.1g})"
+    else:
+        key = next(iter(config))
+        example = f"tune.choice([{w.value(config[key])}, ...])"
+    return Finding(
+        CODE,
+        "warning",
+        f"All {len(jobs):,} trials have the same config: nothing in param_space varies.",
+        tuple(evidence),
+        "Give param_space a distribution where it has a constant, such as this"
+        + entry(path_of(jobs[0].config, key, state.spec.delimiter), example),
+        facts={"trials": len(jobs), "distinct": 1},
+        announced=bool(notes(state, CODE)),
+    )
+
+
+def _repeats(state: RunState, jobs: list[Job], groups: list[list[Job]]) -> Finding:
+    space = search_facts(state).get("space") or []
+    sizes = [domain.get("size") for domain in space]
+    size = math.prod(sizes) if sizes and all(sizes) else None
+    commonest = max(groups, key=len)
+    evidence = [f"The config of {w.name_and_config(state, commonest[0])} came up {w.times(len(commonest))}."]
+    if size is not None:
+        parts = w.listing([f"{it['key']} has {count_of(it['size'], 'value')}" for it in space], 6)
+        evidence.insert(0, f"param_space allows at most {count_of(size, 'distinct config')}: {parts}.")
+    evenly = len(set(map(len, groups))) == 1 and size is None
+    on_a_grid = evenly or (bool(space) and all(domain["kind"] == "grid" for domain in space))
+    differ = _results_differ(state, groups)
+    if differ is not None:
+        evidence.append(
+            "Repeats gave different results, so they do measure noise."
+            if differ
+            else "Repeats gave the same results."
+        )
+    if on_a_grid:
+        fix = "A grid is run once for each sample. Unless you want repeats, use:\nTuneConfig(num_samples=1)"
+    elif size is not None and size <= len(jobs):
+        fix = (
+            "Try each config once: write tune.grid_search([...]) for each key, with num_samples=1. Or "
+            "widen the "
+            "space with a range such as tune.uniform."
+        )
+    else:
+        fix = "Widen the space, or lower num_samples."
+    wasteful = len(groups) <= len(jobs) / 2 and not (on_a_grid and differ is not False)
+    which = f"The first {len(jobs):,}" if len(jobs) == FIRST_TRIALS else f"{len(jobs):,}"
+    return Finding(
+        CODE,
+        "warning" if wasteful else "info",
+        f"{which} trials had only {count_of(len(groups), 'distinct config')}.",
+        tuple(evidence),
+        fix,
+        facts={"trials": len(jobs), "distinct": len(groups), "possible": size},
+    )
+
+
+def _results_differ(state: RunState, groups: list[list[Job]]) -> bool | None:
+    """None until some config has finished twice."""
+    ends = [
+        [outcome_of(state, job) for job in group if job.status == "TERMINATED" and job.rows]
+        for group in groups
+    ]
+    repeated = [set(results) for results in ends if len(results) > 1]
+    return any(len(results) > 1 for results in repeated) if repeated else None

@@ -1,0 +1,82 @@
+"""A run that stopped before its end: what is kept, and how to go on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trialhead._core.state import RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import notes
+from trialhead._model.units import count_of, format_duration, format_moment
+
+CODE = "interrupted"
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    breaks_off = facts.unreadable and facts.written_by == "trialhead"  # That only looks like a kill.
+    if facts.outcome != "interrupted" or breaks_off:
+        return
+    if not state.drivers:
+        yield Finding(CODE, "warning", "The run was cut off before it began.", fix="Start it again.")
+        return
+    driver, reason = state.drivers[-1], facts.stop_reason
+    process = f" (process {driver.started.pid} on {driver.started.host})" * bool(driver.started.pid)
+    evidence = [
+        f"The driver{process} was last heard from at {format_moment(driver.last_event_at)}, "
+        f"{format_duration(driver.last_event_at - driver.started.t)} after it started."
+    ]
+    summary, signal = str(reason), reason and reason.facts.get("signal")
+    notice = next((it for it in notes(state, "shutdown") if it.t >= driver.started.t), None)
+    if driver.stopped is None and notice:
+        signal, grace_s = notice.reason.facts["signal"], notice.reason.facts["grace_s"]
+        summary = f"the driver got {signal}, and was gone before it had stopped in order"
+        evidence.append(
+            f"The signal came at {format_moment(notice.t)}. What ran had up to {grace_s:g} s to store a "
+            "checkpoint. Keep TRIALHEAD_PREEMPTION_GRACE_S below the time that the sender allows."
+        )
+    elif driver.stopped is None:
+        evidence.append(
+            "The run holds nothing that shows the cause. The script's own output, or the log of the "
+            "machine or the batch queue, may."
+        )
+    by_its_trial = reason is not None and reason.kind == "trial-ended"
+    yield Finding(
+        CODE,
+        "info" if by_its_trial else "warning",
+        w.sentence(f"the run was interrupted: {summary}"),
+        (*evidence, *_kept(state, facts)),
+        "" if by_its_trial else f"Go on from there:\n{driver.started.resume_call}",
+        facts={"signal": signal, "resume_call": driver.started.resume_call},
+        announced=True,
+    )
+
+
+def _kept(state: RunState, facts: Facts) -> Iterator[str]:
+    jobs, lost = list(state.jobs.values()), {case.checkpoint.id for case in facts.lost}
+    begun = [job for job in jobs if not job.ended and job.attempts]
+    if state.kind == "tune":
+        ended = sum(job.ended and not job.cancelled for job in jobs)
+        fresh = max(state.spec.planned_jobs or 0, len(jobs)) - ended - len(begun)
+        yield (
+            f"Kept: {count_of(ended, 'trial')} that had ended. Cut off: {len(begun):,}. Not yet started: "
+            f"{fresh:,}."
+        )
+    for job in begun[: w.MAX_NAMED]:
+        whole = [
+            number
+            for number in (*job.checkpoints, job.resume_from)
+            if number is not None and number not in lost
+        ]
+        reached, subject = job.rows[-1].report.iteration if job.rows else 0, w.capital(w.name(state, job))
+        if not whole:
+            yield (
+                f"{subject} has no checkpoint, so it starts again, and redoes "
+                f"{count_of(reached, 'iteration')}."
+            )
+            continue
+        checkpoint = state.checkpoints[whole[-1]]
+        saved = checkpoint.row.report.iteration if checkpoint.row else 0
+        redone = f", and redoes {count_of(reached - saved, 'iteration')}" * (reached > saved)
+        yield f"{subject} goes on from {checkpoint.path.rpartition('/')[2]} (iteration {saved}){redone}."

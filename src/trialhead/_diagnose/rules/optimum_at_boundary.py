@@ -1,0 +1,263 @@
+"""Scores that are still improving where a range of param_space ends.
+
+One curve for each key is fitted to all trials at once, so that the other keys do not hide its effect.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trialhead._core.score import best_job
+from trialhead._core.state import Job, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.config_keys import entry, path_of
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.rules.early_stopping import CUTS
+from trialhead._diagnose.stats import Fit, least_squares, mean, median, quantile, rank_correlation, ranks
+from trialhead._diagnose.trials import (
+    as_reported,
+    chosen,
+    completed,
+    configs_changed,
+    is_number,
+    scored,
+    search_facts,
+    thinned,
+)
+from trialhead._model.metric_names import usual_mode
+from trialhead._model.specs import Objective
+from trialhead._model.values import Values
+
+CODE = "optimum-at-boundary"
+MIN_TRIALS = 10
+MIN_SPARE_TRIALS = 6  # Beyond one for each term of the fit.
+MAX_TRIALS = 300
+MAX_TERMS = 41
+LEVEL = 0.08  # Of both the scores' spread and their size, over the last quarter of a range.
+MIN_SLOPE_ERRORS = 3.0  # How many standard errors the slope at the bound must be above zero.
+_AT_MOST_ONE = re.compile(r"(?<![a-z])(acc|accuracy|f1|auc|auroc|precision|recall|r2|iou)(?![a-z])")
+_SHARE = re.compile(
+    r"(?<![a-z])(subsample|colsample|dropout|momentum|frac|fraction|prob|probability|l1_ratio|top_p)(?![a-z])"
+)
+
+
+class _Axis(NamedTuple):
+    key: str
+    domain: Values
+    values: list[float]
+    places: list[float]  # From 0 at the lower bound to 1 at the upper.
+    lower: float
+    upper: float
+    log: bool
+
+    @property
+    def is_list(self) -> bool:
+        return self.domain["kind"] not in ("float", "int")
+
+    @property
+    def is_share(self) -> bool:
+        """By its name and range, it can't go beyond 1."""
+        return self.lower >= 0 and self.upper <= 1 and bool(_SHARE.search(self.key.lower()))
+
+
+def trials_needed(keys: int, facts: Facts) -> int:
+    """A live run is looked at again and again, which would give chance more tries."""
+    return max(MIN_TRIALS * (2 if facts.outcome == "running" else 1), 2 * keys + 1 + MIN_SPARE_TRIALS)
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    objective, space = state.spec.objective, search_facts(state).get("space")
+    if objective is None or not space or len(state.jobs) < MIN_TRIALS or configs_changed(state):
+        return
+    ended = completed(state)
+    # A trial that was stopped early scores badly wherever it lies, which can hide the others' trend.
+    whole = [job for job in ended if not (job.reason and job.reason.kind in CUTS)]
+    found: dict[str, Finding] = {}
+    for jobs in [ended] if len(whole) == len(ended) else [whole, ended]:
+        trials = scored(state, thinned(jobs, MAX_TRIALS), objective)
+        if len(trials) >= trials_needed(1, facts):
+            for finding in _pressed_bounds(state, objective, space, trials):
+                found.setdefault(finding.topic, finding)
+    yield from found.values()
+
+
+def _pressed_bounds(
+    state: RunState, objective: Objective, space: list[Values], trials: list[tuple[Job, float]]
+) -> Iterator[Finding]:
+    configs, scores = [chosen(state, job) for job, _ in trials], [float(score) for _, score in trials]
+    if _is_perfect(objective, scores):
+        return
+    keys = [domain["key"] for domain in space]
+    axes = [axis for domain in space if keys.count(domain["key"]) == 1 and (axis := _axis(domain, configs))]
+    columns = [[place**power for place in axis.places] for axis in axes for power in (1, 2)]
+    columns += [*_categories(configs, {axis.key for axis in axes}), [1.0] * len(trials)]
+    if not axes or len(columns) > min(MAX_TERMS, len(trials) - MIN_SPARE_TRIALS):
+        return
+    # Ranks cope with a few wild scores. The scores themselves place an optimum better, where they are tame.
+    scale = max(map(abs, scores)) or 1.0
+    fits = (least_squares(columns, ys) for ys in ([score / scale for score in scores], ranks(scores)))
+    fit = max(fits, key=lambda fit: fit.explained)
+    winner = best_job(state, (job for job, _ in trials), objective)
+    best = next(index for index, (job, _) in enumerate(trials) if job is winner)
+    for index, axis in enumerate(axes):
+        for is_upper in (False, True):
+            if _presses_on(axis, is_upper, fit, 2 * index, best) and not _is_level(axis, is_upper, scores):
+                yield _finding(state, objective, axis, is_upper, trials, best)
+
+
+def _is_perfect(objective: Objective, scores: list[float]) -> bool:
+    """A loss of zero or an accuracy of one leaves nothing to find beyond any bound."""
+    if objective.mode == "min":
+        return usual_mode(objective.metric) == "min" and 1e-12 * median(scores) <= max(scores) <= 0
+    return max(scores) == 1 and bool(_AT_MOST_ONE.search(objective.metric.lower()))
+
+
+def _axis(domain: Values, configs: list[Values]) -> _Axis | None:
+    key = domain["key"]
+    values = [config.get(key, math.nan) for config in configs]
+    if not all(map(is_number, values)) or len(set(values)) < 3:
+        return None
+    lower, upper, log = domain.get("lower"), domain.get("upper"), bool(domain.get("log"))
+    if lower is None or upper is None:
+        lower, upper = min(values), max(values)
+        log = lower > 0 and upper >= 30 * lower
+    elif domain["kind"] == "int" and not domain.get("q"):
+        upper -= 1
+    if lower >= upper or not lower <= min(values) <= max(values) <= upper:
+        return None
+    scale = math.log if log else float
+    places = [(scale(item) - scale(lower)) / (scale(upper) - scale(lower)) for item in values]
+    return _Axis(key, domain, values, places, lower, upper, log)
+
+
+def _categories(configs: list[Values], numeric: set[str]) -> Iterator[list[float]]:
+    for key in configs[0].keys() - numeric:
+        texts = [repr(config.get(key)) for config in configs]
+        if len(levels := sorted(set(texts))) <= 6:
+            yield from ([float(text == level) for text in texts] for level in levels[1:])
+
+
+def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -> bool:
+    if axis.domain["kind"] in ("normal", "function"):
+        return False
+    linear, square = fit.weights[column : column + 2]
+    end, cov = 2.0 * is_upper, fit.covariance
+    slope = (linear + end * square) * (1 if is_upper else -1)
+    variance = (
+        cov[column][column] + 2 * end * cov[column][column + 1] + end * end * cov[column + 1][column + 1]
+    )
+    outward = axis.places if is_upper else [1 - place for place in axis.places]
+    effects = [linear * x + square * x * x + rest for x, rest in zip(axis.places, fit.residuals, strict=True)]
+    farthest, spread = max(outward), max(effects) - min(effects)
+    if slope <= max(MIN_SLOPE_ERRORS * math.sqrt(abs(variance)), 0.15 * spread):
+        return False
+    if farthest < 0.85 or outward[best] < farthest - 0.3 or spread < 1e-6:
+        return False
+    # A parabola can miss a narrow peak just inside the bound, so the trials themselves must agree.
+    pairs = list(zip(outward, effects, strict=True))
+    edge, *inner = (
+        [(x, effect) for x, effect in pairs if farthest - far < x <= farthest - near]
+        for near, far in ((0, 0.1), (0.1, 0.25), (0.25, 0.5))
+    )
+    at_edge = mean([effect for _, effect in edge])
+    if any(band and mean([effect for _, effect in band]) >= at_edge for band in inner):
+        return False
+    trend = rank_correlation([x for x, _ in edge], [effect for _, effect in edge])
+    return trend * math.sqrt(len(edge) - 1) > -0.9
+
+
+def _is_level(axis: _Axis, is_upper: bool, scores: list[float]) -> bool:
+    """A score that saturates, as accuracy does, can keep its order to the bound with nothing left to gain."""
+    outward = axis.places if is_upper else [1 - place for place in axis.places]
+    near = [score for x, score in zip(outward, scores, strict=True) if x >= max(outward) - 0.25]
+    if len(near) < 4:
+        return False
+    width, spread = max(near) - min(near), quantile(scores, 0.9) - quantile(scores, 0.1)
+    return width <= LEVEL * min(spread, max(map(abs, near)))
+
+
+def _finding(
+    state: RunState,
+    objective: Objective,
+    axis: _Axis,
+    is_upper: bool,
+    trials: list[tuple[Job, float]],
+    best: int,
+) -> Finding:
+    side, bound = ("upper", axis.upper) if is_upper else ("lower", axis.lower)
+    by_score = sorted(range(len(trials)), key=lambda index: -trials[index][1])
+    top = [axis.values[index] for index in by_score[: max(3, len(trials) // 10)]]
+    link = rank_correlation(axis.places, [score for _, score in trials]) * (1 if is_upper else -1)
+    low, high = w.value(min(top)), w.value(max(top))
+    span = f"{axis.key}={low}" if low == high else f"{axis.key} from {low} to {high}"
+    evidence = [
+        f"The best is {w.name_and_config(state, trials[best][0])}, with {objective.metric}="
+        f"{w.value(as_reported(trials[best][1], objective))}. The best {len(top)} have {span}.",
+        f"Over {len(trials):,} trials, {objective.metric} improves as {axis.key} "
+        f"{'rises' if is_upper else 'falls'} "
+        f"(rank correlation {link:.2f}), and has not levelled off at the bound.",
+    ]
+    edge = (
+        f"the {side} end of what was tried"
+        if axis.is_list or axis.domain.get("inferred")
+        else f"its {side} bound"
+    )
+    numbers: Values = {"key": axis.key, "side": side, "bound": bound}
+    # Zero, a count of one or a whole share is more often the end of what is possible than a choice.
+    is_natural = bound == 0 or (bound == 1 and (axis.is_share if is_upper else axis.domain["kind"] == "int"))
+    if axis.is_list:
+        fix = (
+            f"If they make sense, add values of {axis.key} {'above' if is_upper else 'below'} "
+            f"{w.value(bound)}."
+        )
+    elif is_natural:
+        fix = (
+            f"If {axis.key} can't go beyond {w.value(bound)}, fix it there, and spend the trials on "
+            "other keys."
+        )
+    else:
+        lower, upper = _wider(axis, is_upper)
+        numbers |= {"lower": lower, "upper": upper}
+        path = path_of(trials[best][0].config, axis.key, state.spec.delimiter)
+        fix = "If such values are valid, widen the range" + entry(path, _call(axis.domain, lower, upper))
+    return Finding(
+        CODE,
+        "info" if axis.is_list or is_natural else "warning",
+        f"The best {axis.key} is at {edge}, {w.value(bound)}, so a better one may lie beyond.",
+        tuple(evidence),
+        fix,
+        facts=numbers,
+        topic=f"{axis.key} {side}",
+    )
+
+
+def _wider(axis: _Axis, is_upper: bool) -> tuple[float, float]:
+    lower, upper, step = axis.domain["lower"], axis.domain["upper"], axis.domain.get("q")
+    is_int, width = axis.domain["kind"] == "int", upper - lower
+    factor = 4 if is_int else 100 if upper >= 100 * lower else 10
+    if is_upper:
+        wider = upper * factor if axis.log else upper + 2 * width
+        is_fraction = not is_int and lower >= 0 and 0.1 <= upper < 1 and (axis.log or upper >= 0.5)
+        upper = min(wider, 1.0) if is_fraction or axis.is_share else wider
+    elif axis.log:
+        lower = max(lower / factor, step or is_int)
+    else:
+        lower = max(lower - 2 * width, step or is_int) if lower > 0 else lower - 2 * width
+    if step:
+        lower, upper = round(lower / step) * step, round(upper / step) * step
+    return (int(lower), int(upper)) if is_int else (float(f"{lower:.6g}"), float(f"{upper:.6g}"))
+
+
+def _call(domain: Values, lower: float, upper: float) -> str:
+    step = domain.get("q")
+    name = (
+        "q" * bool(step)
+        + "log" * bool(domain.get("log"))
+        + ("randint" if domain["kind"] == "int" else "uniform")
+    )
+    arguments = [lower, upper, *([step] if step else [])]
+    return f"tune.{name}({', '.join(str(it) if type(it) is int else f'{it:g}' for it in arguments)})"

@@ -1,0 +1,182 @@
+"""Trials that were killed for memory, could not allocate it, or use more than they asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from trialhead._core.state import Job, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.contrast import shared_trait
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.failures import Failed, by_cause, failed, jobs_of, type_names
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.stats import rank_correlation
+from trialhead._diagnose.trials import chosen, completed, ids, is_number, notes, thinned
+from trialhead._model.resources import total
+from trialhead._model.specs import Severity
+from trialhead._model.units import count_of, format_bytes
+
+CODE = "out-of-memory"
+HEADROOM = 1.15
+MIN_TRIALS = 5
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    cases = failed(state, "memory")
+    if killed := [case for case in cases if "limit" in case.failure.facts]:
+        yield _killed(state, killed)
+    elif passed := notes(state, "memory-request-passed"):
+        yield _over_request(
+            state, list({note.job: state.jobs[note.job] for note in passed if note.job}.values())
+        )
+    for group in by_cause([case for case in cases if "limit" not in case.failure.facts]):
+        yield _refused(state, group)
+
+
+def _peak(job: Job) -> int:
+    return max((attempt.peak_memory for attempt in job.attempts), default=0)
+
+
+def _killed(state: RunState, cases: list[Failed]) -> Finding:
+    jobs, lost = jobs_of(cases), [case for case in cases if case.is_final]
+    worst = max(lost or cases, key=lambda case: case.failure.facts["size"])
+    size, used, limit, alone = (worst.failure.facts.get(key) for key in ("size", "used", "limit", "alone"))
+    assert size is not None and limit is not None
+    asked = total(worst.job.request.bundles).get("memory")
+    company = "running alone" if alone else f"while all trials used {format_bytes(used or limit)}"
+    evidence = [
+        f"{w.capital(w.name_and_config(state, worst.job))} was killed at {format_bytes(size)}, {company}. "
+        f"The limit is {format_bytes(limit)}, and "
+        + (f"it had asked for {format_bytes(asked)}." if asked else "it had made no memory request."),
+        *_processes(worst),
+        *_keys(state, jobs),
+    ]
+    if requeues := len(cases) - len(lost):
+        evidence.append(
+            f"{count_of(requeues, 'attempt')} went back to the queue with memory kept free, "
+            "which does not count against max_failures."
+        )
+    numbers = {"size": size, "limit": limit, "requeues": requeues}
+    if lost:
+        summary = f"{w.who(state, jobs_of(lost))} ran out of memory and failed"
+        fix = f"Use a smaller batch or model, fewer data loader workers, or more than {format_bytes(limit)}."
+    else:
+        summary = f"{w.who(state, jobs)} ran out of memory beside others, and had to start again"
+        numbers["memory"] = min(_reservation(state), int(limit))
+        fix = "Say what a trial needs, so that only as many start as fit:\n" + _request(
+            state, jobs[0], numbers["memory"]
+        )
+    severity: Severity = "error" if lost else "warning"
+    return Finding(
+        CODE, severity, w.sentence(summary), tuple(evidence), fix, ids(jobs), numbers, announced=True
+    )
+
+
+def _reservation(state: RunState) -> int:
+    """The largest peak with some headroom, rounded up to two digits."""
+    need = max(1.0, *(_peak(job) * HEADROOM for job in state.jobs.values()))
+    unit = 10 ** max(0, int(math.log10(need)) - 1)
+    return int(math.ceil(need / unit) * unit)
+
+
+def _request(state: RunState, job: Job, memory: int) -> str:
+    bundle = {name: amount for name, amount in job.request.bundles[0].items() if name != "memory"}
+    pairs = [f'"{name}": {amount:g}' for name, amount in bundle.items()]
+    if state.kind == "train":
+        pairs.append(f'"memory": {memory // len(job.request.bundles):_}')
+        return f"ScalingConfig(..., resources_per_worker={{{', '.join(pairs)}}})"
+    pairs.append(f'"memory": {memory:_}')
+    return f"tune.with_resources(trainable, {{{', '.join(pairs)}}})"
+
+
+def _processes(case: Failed) -> Iterator[str]:
+    attempt = case.attempt
+    samples = [it for it in case.job.memory if attempt.started_at <= it.t <= (attempt.ended_at or math.inf)]
+    sample = max(samples, key=lambda it: it.size, default=None)
+    if sample is None or len(sample.largest) < 2:
+        return
+    workers = {worker.pid for worker in attempt.workers.values()}
+    shown = [
+        f"{it.name} (pid {it.pid}, {'worker' if it.pid in workers else 'child'}) {format_bytes(it.size)}"
+        for it in sample.largest
+    ]
+    yield f"Its largest processes: {', '.join(shown)}."
+    in_children = sum(it.size for it in sample.largest if it.pid not in workers)
+    if in_children > sample.size / 3:
+        yield (
+            f"Child processes that it started held at least {format_bytes(in_children)} "
+            f"({w.percent(in_children, sample.size)}). A forked child, such as a data loader's worker, "
+            "copies every Python object that it touches."
+        )
+
+
+def _keys(state: RunState, jobs: list[Job]) -> Iterator[str]:
+    """Which config key goes with high memory."""
+    hit = set(ids(jobs))
+    spared = [job for job in completed(state) if job.id not in hit]
+    measured = thinned([job for job in state.jobs.values() if _peak(job)])
+    configs, peaks = [chosen(state, job) for job in measured], [_peak(job) for job in measured]
+    links = [
+        (rank_correlation(values, peaks), str(key), values)
+        for key in (configs[0] if len(measured) >= MIN_TRIALS and max(peaks) > 1.5 * min(peaks) else ())
+        if all(map(is_number, values := [config.get(key, math.nan) for config in configs]))
+    ]
+    link, key, values = max(links, default=(0.0, "", []))
+    if link >= max(0.6, min(0.85, 2.5 / math.sqrt(len(measured) or 1))):
+        (low, at_low), (high, at_high) = (
+            min(zip(values, peaks, strict=True)),
+            max(zip(values, peaks, strict=True)),
+        )
+        yield (
+            f"Memory rises with {key}: {format_bytes(at_low)} at {w.value(low)}, and {format_bytes(at_high)} "
+            f"at {w.value(high)} (rank correlation {link:.2f} over {len(measured):,} trials)."
+        )
+    elif trait := shared_trait(state, jobs, spared):
+        yield trait.describe(len(jobs), "had enough")
+
+
+def _over_request(state: RunState, jobs: list[Job]) -> Finding:
+    worst, memory = max(jobs, key=_peak), _reservation(state)
+    asked = total(worst.request.bundles).get("memory", 0)
+    return Finding(
+        CODE,
+        "warning",
+        w.sentence(f"{w.who(state, jobs)} used more memory than was asked for, so too many may run at once"),
+        (
+            f"{w.capital(w.name_and_config(state, worst))} peaked at {format_bytes(_peak(worst))}, and "
+            "had asked "
+            f"for {format_bytes(asked)}. Nothing was killed: a request is not a limit.",
+            *_keys(state, jobs),
+        ),
+        "Ask for what it uses:\n" + _request(state, worst, memory),
+        ids(jobs),
+        {"size": _peak(worst), "asked": asked, "memory": memory},
+        announced=True,
+    )
+
+
+def _refused(state: RunState, cases: list[Failed]) -> Finding:
+    jobs, (job, attempt, failure) = jobs_of(cases), cases[0]
+    on_gpu = failure.cause != "memory" and "OutOfMemoryError" in type_names(failure)
+    share = job.request.bundles[0].get("GPU", 0)
+    evidence = [w.clip(failure.error_text or failure.message, 600)]
+    if failure.where:
+        evidence[0] = (
+            f"At {failure.where}, {w.name_and_config(state, job)} got:\n{w.clip(failure.message, 600)}"
+        )
+    if attempt.peak_memory and not on_gpu:
+        evidence.append(f"Its largest sample before that was {format_bytes(attempt.peak_memory)}.")
+    fix = f"Use a smaller batch or model, or {'mixed precision' if on_gpu else 'fewer data loader workers'}."
+    if on_gpu and 0 < share < 1:
+        evidence.append(f"It asks for {share:g} GPU, so up to {int(1 / share)} share one GPU's memory.")
+        fix += ' Or give each a GPU of its own:\ntune.with_resources(trainable, {"CPU": 1, "GPU": 1})'
+    return Finding(
+        CODE,
+        "error" if any(case.is_final for case in cases) else "warning",
+        w.sentence(f"{w.who(state, jobs)} ran out of {'GPU ' * on_gpu}memory"),
+        (*evidence, *_keys(state, jobs)),
+        fix,
+        ids(jobs),
+        announced=True,
+    )

@@ -1,0 +1,30 @@
+"""Which rules kept silent only because the sweep is still too small for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trialhead._core.state import RunState
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.rules import identical_results, optimum_at_boundary
+from trialhead._diagnose.trials import completed, configs_changed, search_facts
+from trialhead._diagnose.wording import listing
+from trialhead._model.units import count_of
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    space, has = search_facts(state).get("space"), len(completed(state))
+    if not space or not has or configs_changed(state):
+        return
+    needs = {"identical-results": identical_results.MIN_CONFIGS}
+    if state.spec.objective and any(domain["kind"] in ("float", "int") for domain in space):
+        needs["optimum-at-boundary"] = optimum_at_boundary.trials_needed(len(space), facts)
+    if unmet := {code: count for code, count in needs.items() if has < count}:
+        yield Finding(
+            "too-little-data",
+            "info",
+            f"With {count_of(has, 'finished trial')}, some checks have too little to go on.",
+            (f"It takes {listing([f'{count} for {code}' for code, count in unmet.items()])}.",),
+            facts={"trials": has, "needed": unmet},
+        )

@@ -1,0 +1,80 @@
+"""Results in one run that came from different code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from trialhead._core.state import Job, RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import ids
+from trialhead._model.events import DriverStarted
+from trialhead._model.specs import Reason
+
+CODE = "trainable-changed"
+
+
+def changed_files(before: DriverStarted, after: DriverStarted) -> list[str]:
+    if not (before.provenance and after.provenance) or before.code_version == after.code_version:
+        return []
+    return sorted({name for name, _ in before.provenance.files.items() ^ after.provenance.files.items()})
+
+
+def _versions(state: RunState) -> list[str]:
+    """A driver that recorded no provenance knew only its function, so a later one is compared by that."""
+    starts = [driver.started for driver in state.drivers]
+    same = {it.provenance.function: it.code_version for it in reversed(starts) if it.provenance}
+    known = (
+        it.code_version if it.provenance else same.get(it.code_version, it.code_version) for it in starts
+    )
+    return [f"{it.code_name} (version {version})" for it, version in zip(starts, known, strict=True)]
+
+
+def latest_change(state: RunState) -> Reason | None:
+    """What to tell the user as a restore begins."""
+    versions = _versions(state)[-2:]
+    if len(set(versions)) < 2:
+        return None
+    (before, after), files = versions, changed_files(*(it.started for it in state.drivers[-2:]))
+    where = f", in {w.listing(files)}" if files else ""
+    message = f"The code has changed from {before} to {after}{where}. Each result says which version made it."
+    return Reason(CODE, message, {"before": before, "after": after, "files": files})
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    versions = _versions(state)
+    if len(set(versions)) < 2:
+        return
+    pairs = itertools.pairwise(driver.started for driver in state.drivers)
+    files = sorted({file for pair in pairs for file in changed_files(*pair)})
+    users: dict[str, list[Job]] = {version: [] for version in versions}
+    mixed = []
+    for job in state.jobs.values():
+        used = dict.fromkeys(versions[attempt.driver] for attempt in job.attempts)
+        for version in used:
+            users[version].append(job)
+        if len(used) > 1 and job.attempts[-1].resume_from is not None:
+            mixed.append(job)
+    evidence = [
+        f"{version} ran {w.names(state, jobs) if jobs else 'nothing'}." for version, jobs in users.items()
+    ]
+    if files:
+        evidence.append(f"What changed: {w.listing(files)}.")
+    if mixed:
+        evidence.append(
+            f"{w.capital(w.names(state, mixed))} went on from a checkpoint that the earlier code saved."
+        )
+    is_mixed = sum(map(bool, users.values())) > 1
+    yield Finding(
+        CODE,
+        "warning",
+        "The code changed when the run was resumed"
+        + (", so its results may not be comparable." if is_mixed else "."),
+        tuple(evidence),
+        "If the change affects results, start a new run under another name. result.code_version says which "
+        "code made each result.",
+        facts={"versions": list(users), "mixed": list(ids(mixed)), "files": files},
+        announced=True,
+    )

@@ -1,0 +1,65 @@
+"""Workers that ended before they reached the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trialhead._core.state import RunState
+from trialhead._diagnose import wording as w
+from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.failures import by_cause, failed, fatal, fatal_text, jobs_of, type_names
+from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import ids
+from trialhead._model.specs import Failure
+
+CODE = "worker-start-failed"
+_CHECK_THE_COMMAND = (
+    "Check the start command and the environment (runtime_env, env_file) against the output above. "
+    "This tries them without a run:\ntrialhead doctor"
+)
+
+
+def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+    every = failed(state, "start")
+    error = fatal(facts, "WorkerStartError")
+    ended_the_run = error is not None and "worker_start_timeout_s" not in error
+    for cases in by_cause([case for case in every if "worker_start_timeout_s" not in case.failure.facts]):
+        failure, jobs = cases[-1].failure, jobs_of(cases)
+        nodes = {slot.node for case in cases for slot in case.attempt.slots}
+        hosts = sorted({node.host for node in state.nodes if node.id in nodes})
+        recovered = all(job.attempts[-1].workers for job in jobs)
+        evidence = [f"It happened {w.times(len(cases))}, on {w.listing(hosts) or 'a node that has left'}."]
+        if failure.traceback:
+            evidence.append(f"The error was:\n{failure.traceback.rstrip()}")
+        evidence += filter(None, [failure.hint, "A later start worked." * recovered])
+        yield Finding(
+            CODE,
+            "warning" if recovered else "error",
+            "A worker failed before it reached your code: "
+            + w.first_line(failure.message).replace(" before its function returned", ""),
+            tuple(evidence),
+            _fix(failure),
+            ids(jobs),
+            {"times": len(cases), "exit_code": failure.exit_code},
+            announced=True,
+        )
+    if ended_the_run and not every and not failed(state, "storage") and not failed(state, "memory"):
+        where = f" on {error['node']}" if error and "node" in error else ""
+        summary = f"No worker could be started{where}."
+        yield Finding(CODE, "error", summary, (fatal_text(facts),), _CHECK_THE_COMMAND, announced=True)
+
+
+def _fix(failure: Failure) -> str:
+    if "builtins:ImportError" in failure.error_types:
+        return (
+            "Make that module importable where workers run: install it there, or ship it with the run:\n"
+            'trialhead.init(runtime_env={"working_dir": "."})'
+        )
+    if "BlockedLinkError" in type_names(failure):
+        return "Open the link between those nodes, then test it with:\ntrialhead doctor --num-nodes 2"
+    if failure.error_types:
+        return (
+            "The error came while your function and its arguments were loaded in the worker. Create the "
+            "object that it names inside the function, instead of capturing it."
+        )
+    return _CHECK_THE_COMMAND

@@ -1,0 +1,134 @@
+"""The user's code as a run knows it: its payload, its name and its version."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import sys
+import types
+from functools import partial
+from typing import Any
+
+from trialhead._driver import init
+from trialhead._driver.provenance import git_state, own_command, package_versions
+from trialhead._driver.script_parts import bytecode_of, parts_used, script_file
+from trialhead._driver.snapshot import Imports, Snapshot
+from trialhead._engines.local.template import recipe_for
+from trialhead._model.capture import short_repr
+from trialhead._model.provenance import Provenance
+from trialhead._worker import frozen, payload, session
+from trialhead._worker.payload import Payload
+
+
+def pack(program: Any, what: str, parts: dict[str, Any]) -> Payload:
+    """`parts` are the user's own objects inside `program`, by the names that the user knows them by."""
+    try:
+        return payload.dump(program)
+    except Exception as error:
+        raise unpicklable(what, parts, error) from error
+
+
+def unpicklable(what: str, parts: dict[str, Any], error: Exception) -> TypeError:
+    from trialhead._driver.unpicklable import find_culprit
+
+    trail, value = find_culprit(iter(parts.items()), set()) or ([], None)
+    culprit = f"{' -> '.join(trail)} is {short_repr(value)}" if trail else "something in it can't be pickled"
+    return TypeError(
+        f"{what} can't be sent to a worker: {culprit} ({error}). Create that object inside the function, "
+        "and pass in only what is needed to create it."
+    )
+
+
+def name_of(code: Any) -> str:
+    while isinstance(code, partial):
+        code = code.func
+    name = getattr(code, "__name__", type(code).__name__)
+    return "lambda" if name == "<lambda>" else str(name)
+
+
+class Code:
+    """The project's code for one `fit()`, frozen when this is made. A run inside a trial has the trial's."""
+
+    def __init__(self) -> None:
+        if session.current() and frozen.VARIABLE in os.environ:
+            self._snapshot = Snapshot.loads(frozen.read(os.environ[frozen.VARIABLE]))
+        else:
+            self._snapshot = Snapshot.take(recipe_for(init.current_settings()).path)
+        self.version, self.provenance = "", Provenance()
+        self.warning: str | None = None
+
+    def attach(self, packed: Payload, function: Any, other: Any = None) -> None:
+        """Gives `packed` the snapshot, and finds what it uses. `other` reaches workers by another way."""
+        snapshot, also = self._snapshot, payload.uses_of(other)
+        imports = Imports(snapshot)
+        for module in packed.uses.by_name | also.by_name:
+            imports.add_module(module)
+        files = {}
+        for file, parts in parts_used(packed.uses.by_value, packed.uses.in_script | also.in_script).items():
+            text = "\n".join(parts)
+            imports.add_text(text.encode(errors="replace"), _package_of(file) if "from ." in text else "")
+            files[file] = _digest(text)
+        main = script_file()
+        is_theirs = main and os.path.dirname(main) != os.path.dirname(sys.executable)  # And not pytest, say.
+        script = [os.path.realpath(main)] if main and is_theirs else []
+        used = {*imports.files, *files, *script}
+        unsure = set(snapshot.files()) - used if imports.by_computed_name else set()
+        for file in imports.files | unsure:
+            files[file] = hashlib.sha256(snapshot.text_of(file) or b"").hexdigest()[:8]
+        if snapshot.origin is None:
+            places = [*map(os.path.dirname, (*script, *sorted(used - {"__main__"}))), os.getcwd()]
+            snapshot.origin = (own_command(), *git_state(filter(frozen.is_project, places), used))
+        alone = version_of(function)
+        self.version = _digest(name_of(function), *sorted(files.values())) if files else alone
+        named = {self._name(file): digest for file, digest in sorted(files.items())}
+        command, commit, is_dirty = snapshot.origin
+        versions = package_versions(imports.libraries | {it.partition(".")[0] for it in packed.modules})
+        self.provenance = Provenance(command, commit, is_dirty, versions, named, alone)
+        packed.sources = snapshot.dumps()
+        if snapshot.limit and imports.by_computed_name:
+            self.warning = (
+                f"The search for the project's code in {', '.join(snapshot.roots)} ended at its limit of "
+                f"{snapshot.limit}. Modules that an import statement names are frozen all the same, but this "
+                "code also imports by a computed name, and may see edits to such a module. Name it in an "
+                "import statement, or keep the project in a folder of its own."
+            )
+
+    def _name(self, file: str) -> str:
+        """The same wherever the project is checked out."""
+        homes = [*self._snapshot.roots, *map(os.path.dirname, self._snapshot.tops.values())]
+        inside = [home for home in homes if file.startswith(home + os.sep)]
+        name = os.path.relpath(file, max(inside, key=len)) if inside else file
+        return name.encode(errors="replace").decode()
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:8]
+
+
+def _package_of(file: str) -> str:
+    for module in list(sys.modules.values()):
+        members = getattr(module, "__dict__", {})
+        path = str(members.get("__file__"))
+        if path.endswith(os.path.basename(file)) and os.path.realpath(path) == file:
+            return members.get("__package__") or ""
+    return ""
+
+
+def version_of(code: Any) -> str:
+    """A hash of its source, so that it is the same under another Python. Of its bytecode if that is lost."""
+    while isinstance(code, partial):
+        code = code.func
+    if isinstance(code, (types.FunctionType, types.MethodType)):
+        functions = [code]
+    else:
+        kinds = code.__mro__ if isinstance(code, type) else type(code).__mro__
+        theirs = (kind for kind in kinds if not kind.__module__.startswith("trialhead."))
+        functions = [f for kind in theirs for f in vars(kind).values() if isinstance(f, types.FunctionType)]
+    digest = hashlib.sha256()
+    for function in functions:
+        try:
+            digest.update("".join(line.strip() for line in inspect.getsourcelines(function)[0]).encode())
+        except Exception:
+            digest.update(bytecode_of(function.__code__).encode())
+    return digest.hexdigest()[:8]

@@ -1,0 +1,286 @@
+"""`trialhead.init` and its companions: which engine runs use, and with what."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trialhead._driver.variables import seconds_from_env
+from trialhead._engines.settings import EngineSettings
+from trialhead._model.errors import MissingExtraError
+from trialhead._model.resources import total
+
+if TYPE_CHECKING:
+    from trialhead._engines.protocol import Engine
+
+_settings: EngineSettings | None = None
+
+# These tune Ray's own services. One machine has none, so there they have nothing to act on.
+_RAY_SERVICE_OPTIONS = {
+    **dict.fromkeys(
+        ("include_dashboard", "dashboard_host", "dashboard_port"),
+        "To watch a run, use `trialhead dashboard`.",
+    ),
+    **dict.fromkeys(
+        ("object_store_memory", "object_spilling_directory", "_plasma_directory"),
+        "There is no object store; memory= limits the trials.",
+    ),
+    **dict.fromkeys(("namespace", "job_config", "logging_config"), "It is for a Ray cluster."),
+    **dict.fromkeys(("_node_ip_address", "_system_config", "_redis_password"), "It is for a Ray cluster."),
+}
+_LOCAL_RUNTIME_ENV = ("env_vars", "working_dir", "py_modules", "excludes")
+
+
+class Context:
+    """What `init` returns. In a `with` block, it shuts down at the end."""
+
+    dashboard_url = None  # Ray's has one, and scripts print it.
+
+    def __enter__(self) -> Context:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutdown()
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    memory: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    env_file: str | os.PathLike[str] | None = None,
+    placement_timeout_s: float | None = None,
+    worker_start_timeout_s: float | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    ignore_reinit_error: bool = False,
+    log_to_driver: bool | None = True,
+    configure_logging: bool = True,
+    logging_level: int | str | None = None,
+    logging_format: str | None = None,
+    _temp_dir: str | None = None,
+    **ray_options: Any,
+) -> Context:
+    """Optional. Sets the capacity of this machine, or names a Ray cluster, for the runs that follow."""
+    global _settings
+    if _settings is not None:
+        if ignore_reinit_error:
+            return Context()
+        raise RuntimeError(
+            "trialhead.init was called twice. Call shutdown() first, or pass ignore_reinit_error=True."
+        )
+    _settings = _settings_from(
+        address,
+        num_cpus=num_cpus,
+        num_gpus=num_gpus,
+        memory=ray_options.pop("_memory", memory),
+        resources=resources,
+        labels=labels,
+        env_file=env_file,
+        placement_timeout_s=placement_timeout_s,
+        worker_start_timeout_s=worker_start_timeout_s,
+        runtime_env=runtime_env,
+        log_to_driver=log_to_driver is None or log_to_driver,
+        temp_dir=_temp_dir,
+        ray_options=ray_options,
+    )
+    try:
+        create_engine().nodes()
+    except BaseException:
+        shutdown()
+        raise
+    if configure_logging and (logging_level is not None or logging_format is not None):
+        _configure_logging(logging_level, logging_format)
+    return Context()
+
+
+def shutdown() -> None:
+    """Forgets what `init` was told, and ends the warm processes that are kept between runs."""
+    global _settings
+    _settings = None
+    if template := sys.modules.get("trialhead._engines.local.template"):
+        template.close_warm()
+    if cluster := sys.modules.get("trialhead._engines.ray.cluster"):
+        cluster.disconnect()
+
+
+def is_initialized() -> bool:
+    return _settings is not None
+
+
+def cluster_resources() -> dict[str, float]:
+    """All that the nodes have, in use or not."""
+    return total(node.resources for node in create_engine().nodes())
+
+
+def current_settings() -> EngineSettings:
+    return _settings or _settings_from(None)
+
+
+def start_template() -> None:
+    """Lets the local engine's template start on another core while the driver is still importing."""
+    if _current_session() is None and (settings := current_settings()).address is None:
+        from trialhead._engines.local import template
+
+        template.keep_warm(template.take(template.recipe_for(settings)))
+
+
+def create_engine() -> Engine:
+    if inside := _current_session():
+        from trialhead._engines.nested import NestedEngine
+
+        return NestedEngine(inside.link)
+    settings = current_settings()
+    if settings.address is not None:
+        if "ray" not in sys.modules and _is_missing("ray"):
+            raise MissingExtraError(f"The cluster at {settings.address!r}", "ray", "ray")
+        from trialhead._engines.ray.engine import RayEngine
+
+        return RayEngine(settings)
+    from trialhead._engines.local.engine import LocalEngine
+
+    return LocalEngine(settings)
+
+
+def _current_session() -> Any:
+    session = sys.modules.get("trialhead._worker.session")
+    return session.current() if session else None
+
+
+def _is_missing(package: str) -> bool:
+    import importlib.util
+
+    return importlib.util.find_spec(package) is None
+
+
+def _address_to_use(given: str | None, sets_capacity: bool) -> str | None:
+    """A script that has called `ray.init` itself runs on that cluster."""
+    if given is not None and not isinstance(given, str):
+        raise TypeError(f'address is {given!r}. Give "auto", "local", or the head\'s host:port.')
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    # Under `trialhead run`, `ray` may be a stand-in.
+    is_rays = is_initialized and not is_initialized.__module__.startswith("trialhead")
+    if not given and not sets_capacity and is_initialized and is_rays and is_initialized():
+        return "auto"
+    address = (given or os.environ.get("RAY_ADDRESS") or "local").strip()
+    return None if address in ("local", "") else address
+
+
+def _settings_from(
+    address: str | None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    memory: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    env_file: str | os.PathLike[str] | None = None,
+    placement_timeout_s: float | None = None,
+    worker_start_timeout_s: float | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    log_to_driver: bool = True,
+    temp_dir: str | None = None,
+    ray_options: Mapping[str, Any] | None = None,
+) -> EngineSettings:
+    capacity = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
+    declared = [name for name, value in capacity.items() if value is not None]
+    address = _address_to_use(address, bool(declared))
+    if address is not None and declared:
+        raise ValueError(
+            f"{declared[0]} is the capacity of one machine, and the cluster at {address!r} has its own. "
+            'Remove it, or pass address="local" to stay on this machine.'
+        )
+    runtime_env, ray_options = dict(runtime_env or {}), dict(ray_options or {})
+    if address is None:
+        _check_local(runtime_env, ray_options)
+    elif "worker_process_setup_hook" in runtime_env:
+        raise ValueError(
+            "runtime_env has worker_process_setup_hook, which runs in Ray's own workers, and a trial is not "
+            "one. Call that function at the start of your trainable."
+        )
+    for name in {"CPU", "GPU", "memory"}.intersection(resources or ()):
+        argument = {"CPU": "num_cpus", "GPU": "num_gpus"}.get(name, name)
+        raise ValueError(
+            f"resources has {name!r}. Pass that as {argument}=, and keep resources for your own."
+        )
+    if num_gpus is not None and _amount("num_gpus", num_gpus) % 1:
+        raise ValueError(f"num_gpus is {num_gpus!r}. Give a whole number; trials may ask for fractions.")
+    if memory is not None and _amount("memory", memory) < 1e6:
+        raise ValueError(f"memory is {memory!r}, and it is counted in bytes. For 4 GB, pass memory=4e9.")
+    env = {}
+    if env_file is not None:
+        from trialhead._driver.env_file import read_env_file
+
+        env = read_env_file(env_file)
+    for name, value in runtime_env.get("env_vars", {}).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"runtime_env's env_vars must map text to text, and {name!r} doesn't. Use str().")
+        env[name] = value
+    return EngineSettings(
+        address,
+        None if num_cpus is None else _amount("num_cpus", num_cpus),
+        None if num_gpus is None else int(num_gpus),
+        None if memory is None else int(memory),
+        {name: _amount(f"resources[{name!r}]", amount) for name, amount in (resources or {}).items()},
+        dict(labels or {}),
+        env,
+        runtime_env,
+        _timeout("placement_timeout_s", placement_timeout_s, "SKYRL_RAY_PG_TIMEOUT_IN_S", 180, env),
+        _timeout(
+            "worker_start_timeout_s", worker_start_timeout_s, "RAY_worker_register_timeout_seconds", 600, env
+        ),
+        log_to_driver,
+        temp_dir,
+        ray_options,
+    )
+
+
+def _check_local(runtime_env: Mapping[str, Any], ray_options: dict[str, Any]) -> None:
+    if ray_options.pop("local_mode", False):
+        raise ValueError("local_mode=True is not supported. To debug, call breakpoint() inside the trial.")
+    given = {name for name, value in ray_options.items() if value is not None and value is not False}
+    for name in sorted(ray_options.keys() - _RAY_SERVICE_OPTIONS.keys()):
+        raise TypeError(
+            f"trialhead.init has no argument {name!r} on one machine. Check its spelling, or remove it."
+        )
+    for name in sorted(given):
+        warnings.warn(f"{name} has no effect on one machine. {_RAY_SERVICE_OPTIONS[name]}", stacklevel=4)
+    for key in sorted(runtime_env.keys() - set(_LOCAL_RUNTIME_ENV)):
+        raise ValueError(
+            f"runtime_env has {key!r}. On one machine, trials run in this Python environment: install "
+            f"what they need in it, and keep only {', '.join(_LOCAL_RUNTIME_ENV)}."
+        )
+    for path in (runtime_env.get("working_dir", "."), *runtime_env.get("py_modules", ())):
+        if not isinstance(path, (str, os.PathLike)) or not os.path.exists(path):
+            raise ValueError(
+                f"runtime_env names {path!r}, which is not a path on this machine. Give one that is."
+            )
+
+
+def _amount(name: str, value: Any) -> float:
+    if isinstance(value, (bool, str)) or not hasattr(value, "__float__") or not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value!r}. Give a number that is 0 or more.")
+    return float(value)
+
+
+def _timeout(name: str, value: float | None, variable: str, default: float, env: Mapping[str, str]) -> float:
+    if value is not None:
+        return math.inf if value == math.inf else _amount(name, value)
+    return seconds_from_env(variable, default, env if variable in env else os.environ)
+
+
+def _configure_logging(level: int | str | None, format: str | None) -> None:
+    import logging
+
+    logger = logging.getLogger("trialhead")
+    logger.setLevel(level.upper() if isinstance(level, str) else level or logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(format))
+        logger.addHandler(handler)

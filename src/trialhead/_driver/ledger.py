@@ -1,0 +1,346 @@
+"""The life of every checkpoint: begun, committed, checked before a resume, and deleted with a reason."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from trialhead._checkpoints import copy_stored, removal, remove_stored, verify
+from trialhead._checkpoints.manifest import Fault, lacks_files
+from trialhead._core import retention
+from trialhead._core.state import Job, StoredCheckpoint
+from trialhead._driver.found_folders import note_found_folders
+from trialhead._driver.run import Run
+from trialhead._model import events as ev
+from trialhead._model.specs import Reason, StoredFile
+from trialhead._model.values import Values
+from trialhead._storage import Storage
+
+logger = logging.getLogger("trialhead.checkpoints")
+
+WRITE_BACK_S = 60.0  # Linux writes a file back within about 30 s.
+_INCOMPLETE = Reason("incomplete", "it was incomplete: its upload never finished")
+
+
+class Ledger:
+    def __init__(self, run: Run) -> None:
+        self._run, self._state = run, run.state
+        self._uploading: dict[int, StoredCheckpoint] = {}
+        self._removing: Counter[str] = Counter()
+        self._spent_traces: deque[str] = deque()  # Of removals whose outcome is recorded.
+        self._damaged: dict[str, StoredCheckpoint] = {}  # By path.
+        self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
+        self._finished_holders: dict[str, Job] = {}
+
+    def recover(self) -> None:
+        """Finishes what a dead driver left half done."""
+        note_found_folders(self._run)
+        settled = (c for c in self._state.checkpoints.values() if c.traced and c.state != "deleting")
+        if traces := set(map(removal.trace_of, settled)):
+            for name in self._run.storage.folders(removal.TRACES):
+                if (trace := f"{removal.TRACES}/{name}") in traces:
+                    self._clear_trace(trace)
+        for checkpoint in list(self._state.checkpoints.values()):
+            if checkpoint.committed_at is not None:
+                self._damaged.pop(checkpoint.path, None)
+            if checkpoint.state == "damaged":
+                self._damaged[checkpoint.path] = checkpoint
+            incomplete = checkpoint.state == "uploading" and checkpoint.path not in self._state.found_folders
+            if incomplete or checkpoint.state == "deleting":
+                self.delete(checkpoint, checkpoint.reason or _INCOMPLETE)
+        for job in self._state.jobs.values():
+            if job.checkpoints:
+                if retention.beyond_num_to_keep(self._state, job):  # None goes in favour of a lost one.
+                    for checkpoint in self._present(job):
+                        if fault := self._check_of(checkpoint)():
+                            self._lose(checkpoint, fault)
+                self.prune(job)
+
+    def begin(self, job: Job, path: str, by_user: bool, then: Callable[[StoredCheckpoint], None]) -> None:
+        """Calls back when the intent is recorded and `path` holds no other checkpoint."""
+        if not by_user:
+            self._check_best(job)
+            path = self._free_name(path, self._present(job))
+        checkpoint = self._record_intent(job, path, by_user)
+        self._uploading[checkpoint.id] = checkpoint
+        go_on = partial(self._run.when_durable, partial(then, checkpoint))
+
+        def make_room() -> None:
+            holder = next((c for c in self._present(job) if c.path == path), None) or self._damaged.get(path)
+            if holder and not by_user and checkpoint.state == "uploading":
+                self._move_aside(holder, checkpoint, go_on)
+            else:
+                go_on()
+
+        if any(retention.overlaps(path, other) for other in self._removing):
+            self.after_removals(make_room)  # A removal may find the folder damaged, and leave it.
+        else:
+            make_room()
+
+    def after_removals(self, then: Callable[[], None]) -> None:
+        if self._removing:
+            self._run.background.submit(lambda: None, lambda _: then())
+        else:
+            then()
+
+    def commit(
+        self,
+        checkpoint: StoredCheckpoint,
+        files: tuple[StoredFile, ...],
+        path: str | None,
+        validation: Values | None,
+    ) -> None:
+        del self._uploading[checkpoint.id]
+        job = self._state.jobs[checkpoint.job]
+        replaced = [c for c in self._present(job) if c.path == (path or checkpoint.path)]
+        self._run.record(ev.CheckpointCommitted(time.time(), checkpoint.id, files, path, validation))
+        self._damaged.pop(checkpoint.path, None)
+        for earlier in replaced:
+            self.delete(earlier, Reason("replaced", "a later report registered the same folder as its own"))
+
+    def discard(self, checkpoint: StoredCheckpoint) -> None:
+        del self._uploading[checkpoint.id]
+        self.delete(checkpoint, _INCOMPLETE)
+
+    def discard_uploads_of(self, job: Job) -> None:
+        for checkpoint in [c for c in self._uploading.values() if c.job == job.id]:
+            self.discard(checkpoint)
+
+    def prune(self, job: Job) -> None:
+        for checkpoint, reason in retention.beyond_num_to_keep(self._state, job):
+            self.delete(checkpoint, reason)
+        if self._state.spec.retention.keep_best_trials and job.ended and job.live is None:
+            holders = {**self._finished_holders, job.id: job}
+            self._finished_holders = {
+                j.id: j for j in holders.values() if j.checkpoints and j.status == "TERMINATED"
+            }
+            for checkpoint, reason in retention.beyond_best_trials(
+                self._state, self._finished_holders.values()
+            ):
+                self.delete(checkpoint, reason)
+
+    def delete(self, checkpoint: StoredCheckpoint, reason: Reason) -> None:
+        """The only way that anything leaves a run's storage: intent, removal, outcome."""
+        path, storage = checkpoint.path, self._run.storage
+        is_retry = checkpoint.state == "deleting"
+        traced = checkpoint.traced or not is_retry
+        self._run.record(ev.CheckpointDeleting(time.time(), checkpoint.id, reason, traced))
+        living = (*self._present(self._state.jobs[checkpoint.job]), *self._uploading.values())
+        shared = any(retention.overlaps(path, other.path) for other in living)
+        shared = shared or (path in self._damaged and checkpoint.committed_at is None)
+        if shared or (checkpoint.by_user and checkpoint.committed_at is None):
+            self._run.record(ev.CheckpointDeleted(time.time(), checkpoint.id))
+            return
+
+        successors = [c.path for c in self._present(self._state.jobs[checkpoint.job])[-1:]]
+
+        def remove() -> ev.CheckpointDeleted | Fault:
+            try:
+                for successor in successors:  # Power loss must not take the new one after we took the old.
+                    storage.make_durable(successor)
+                return self._remove_checkpoint(checkpoint, is_retry)
+            except OSError as error:
+                return ev.CheckpointDeleted(time.time(), checkpoint.id, str(error))
+
+        def report(outcome: ev.CheckpointDeleted | Fault) -> None:
+            self._removing -= Counter([path])
+            if isinstance(outcome, tuple):
+                self._lose(checkpoint, outcome)
+                return
+            self._run.record(replace(outcome, t=time.time()))
+            if error := outcome.error:
+                self._run.note("warning", "storage-error", f"Could not delete {path}: {error}", error=error)
+                return
+            if not outcome.unconfirmed:
+                logger.info("Deleted %s: %s.", storage.uri_of(path), reason)
+            if checkpoint.committed_at is not None:
+                self._clear_trace(removal.trace_of(checkpoint))
+
+        logger.info("Deleting %s: %s.", storage.uri_of(path), reason)
+        self._removing[path] += 1
+        self._run.background.submit(remove, report)
+
+    def ready_to_resume(self, job: Job) -> bool:
+        """Whether its checkpoint has just been seen whole. One that isn't gives way to the one before."""
+        while job.resume_from is not None:
+            checkpoint = self._state.checkpoints[job.resume_from]
+            known = self._resumable.get(job.id)
+            if known and known[0] == checkpoint.id:
+                if known[1]:
+                    del self._resumable[job.id]
+                return known[1]
+            self._resumable[job.id] = (checkpoint.id, False)
+            check = self._check_of(checkpoint)
+            if self._run.storage.local_root is not None:
+                self._on_checked(job, checkpoint, check())
+            else:
+                self._run.background.submit(check, partial(self._on_checked, job, checkpoint))
+        return True
+
+    def _check_best(self, job: Job) -> None:
+        """So that the best whole checkpoint doesn't go in favour of better ones that are no longer there."""
+        keep, storage = self._state.spec.retention.num_to_keep, self._run.storage
+        if not self._state.spec.retention.score or keep is None or len(job.checkpoints) < keep:
+            return
+        kept = [(c, c.path) for c in self._present(job)]
+
+        def look() -> list[Fault]:
+            faults = []
+            with suppress(OSError):  # One that can't be listed is not known to be lost.
+                for checkpoint, path in kept:
+                    if not (fault := lacks_files(storage, path, checkpoint.files)):
+                        break
+                    faults.append(fault)
+            return faults
+
+        def report(faults: list[Fault]) -> None:
+            for (checkpoint, _), fault in zip(kept, faults, strict=False):
+                if checkpoint.state == "present":
+                    self._lose(checkpoint, fault)
+
+        if storage.local_root is not None:
+            report(look())
+        else:
+            self._run.background.submit(look, report)  # While the new one is uploaded.
+
+    def _may_be_unwritten(self, checkpoint: StoredCheckpoint) -> bool:
+        """Whether power loss may have left its files with the right sizes and the wrong bytes."""
+        at = checkpoint.committed_at or 0.0
+        return self._run.storage.local_root is not None and any(
+            driver.stopped is None and 0 <= driver.last_event_at - at < WRITE_BACK_S
+            for driver in self._state.drivers[:-1]
+        )
+
+    def _check_of(self, checkpoint: StoredCheckpoint) -> Callable[[], Fault | None]:
+        digests = self._may_be_unwritten(checkpoint)
+        return partial(verify, self._run.storage, checkpoint.path, checkpoint.files, digests)
+
+    def _on_checked(self, job: Job, checkpoint: StoredCheckpoint, fault: Fault | None) -> None:
+        self._run.wake()
+        if fault is None or checkpoint.state != "present":
+            self._resumable[job.id] = (checkpoint.id, True)
+            return
+        self._lose(checkpoint, fault, job)
+
+    def _lose(self, checkpoint: StoredCheckpoint, fault: Fault, resumer: Job | None = None) -> None:
+        state, detail = fault
+        self._run.record(ev.CheckpointLost(time.time(), checkpoint.id, state, detail))
+        if state == "damaged":
+            self._damaged[checkpoint.path] = checkpoint
+        uri = self._run.storage.uri_of(checkpoint.path)
+        message = f"Checkpoint {uri} is {state} ({detail}), and trialhead did not delete it."
+        if resumer is not None:
+            before = resumer.resume_from
+            instead = "the start" if before is None else self._state.checkpoints[before].path
+            message += f" Resuming from {instead} instead."
+        job = resumer.id if resumer else checkpoint.job
+        self._run.note("warning", "checkpoint-missing", message, job, checkpoint=checkpoint.id)
+
+    def _guarded_storage(self) -> Storage:
+        self._run.journal.sync()  # The intent is safe first. This raises if another driver has taken the run.
+        storage = self._run.storage.child("")
+        storage.on_retry = lambda _: self._run.journal.sync()  # One may also take it during an outage.
+        return storage
+
+    def _remove(self, path: str) -> None:
+        remove_stored(self._guarded_storage(), path)
+
+    def _remove_checkpoint(
+        self, checkpoint: StoredCheckpoint, is_retry: bool
+    ) -> ev.CheckpointDeleted | Fault:
+        """Returns the fault instead, if something else got there first."""
+        storage, deleted = self._guarded_storage(), ev.CheckpointDeleted(0.0, checkpoint.id)
+        if checkpoint.committed_at is None:
+            remove_stored(storage, checkpoint.path)
+            return deleted
+        earlier = removal.removal_progress(storage, checkpoint) if is_retry else "none"
+        if earlier == "done":
+            return deleted
+        if earlier == "unknown" and lacks_files(storage, checkpoint.path, checkpoint.files):
+            remove_stored(storage, checkpoint.path)
+            return replace(deleted, unconfirmed=True)
+        return removal.remove_unless_lost(storage, checkpoint) or deleted
+
+    def _clear_trace(self, trace: str) -> None:
+        def clear() -> OSError | None:
+            try:
+                if traces := [self._spent_traces.popleft() for _ in range(len(self._spent_traces))]:
+                    self._run.journal.sync()  # Until their outcomes are safe, the traces are all that tells.
+                for each in traces:
+                    self._run.storage.remove_folder(each)
+            except OSError as error:
+                return error
+            return None
+
+        def report(error: OSError | None) -> None:
+            if error:
+                message = f"Could not delete what is left in {removal.TRACES}: {error}"
+                self._run.note("warning", "storage-error", message, error=str(error))
+
+        self._spent_traces.append(trace)
+        self._run.background.submit(clear, report)
+
+    def _present(self, job: Job) -> list[StoredCheckpoint]:
+        return [self._state.checkpoints[number] for number in job.checkpoints]
+
+    def _record_intent(self, job: Job, path: str, by_user: bool) -> StoredCheckpoint:
+        number = len(self._state.checkpoints)
+        self._run.record(ev.CheckpointBegun(time.time(), number, job.id, path, by_user))
+        return self._state.checkpoints[number]
+
+    def _free_name(self, path: str, present: Iterable[StoredCheckpoint]) -> str:
+        """The name itself, unless what has it now can't be moved out of the way."""
+        in_use = (*self._uploading.values(), *(c for c in present if c.validation == "pending"))
+        if path in self._state.found_folders:
+            message = (
+                f"Some checkpoints' names in {self._run.storage.uri} belong to folders that this run's "
+                "journal doesn't account for. Those are left alone, and the new ones get a number added."
+            )
+            self._run.note("warning", "folder-taken", message)
+        elif not any(c.path == path for c in in_use) and not any(
+            c.path.startswith(f"{path}/") for c in (*in_use, *present)
+        ):
+            return path
+        return self._numbered(f"{path}.", len(self._state.checkpoints))
+
+    def _numbered(self, stem: str, number: int) -> str:
+        while f"{stem}{number}" in self._state.found_folders:
+            number += 1
+        return f"{stem}{number}"
+
+    def _move_aside(
+        self, holder: StoredCheckpoint, newer: StoredCheckpoint, then: Callable[[], None]
+    ) -> None:
+        """A repeated folder name must not cost the checkpoint that has it, least of all in a crash."""
+        storage, path = self._run.storage, holder.path
+        aside = self._numbered(f"{path}.before-", newer.id)
+
+        def copy() -> Fault | None:
+            fault = lacks_files(storage, path, holder.files)
+            if fault and fault[0] == "missing" and not any(storage.list(path)):
+                return fault
+            copy_stored(storage, path, aside)
+            return None
+
+        def vacate(gone: Fault | None) -> None:
+            if newer.state != "uploading":  # Its workers are gone, and the next ones may be reading this one.
+                self._run.background.submit(partial(self._remove, aside))
+                return
+            if holder.state in ("present", "damaged") and holder.path == path:
+                self._damaged.pop(path, None)
+                if gone:
+                    self._lose(holder, gone)
+                else:
+                    self._run.record(ev.CheckpointMoved(time.time(), holder.id, aside))
+            else:
+                self._run.background.submit(partial(self._remove, aside))
+            self._run.background.submit(partial(self._remove, path), lambda _: then())
+
+        logger.info("Moving %s to %s: a newer checkpoint takes its name.", storage.uri_of(path), aside)
+        self._run.background.submit(copy, vacate)

@@ -1,0 +1,122 @@
+"""Records what jobs use, and relieves a node that runs out of memory."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from trialhead._core.admission import memory_wait
+from trialhead._core.retries import memory_victim
+from trialhead._core.state import Job
+from trialhead._driver.run import Run
+from trialhead._driver.workers import Workers
+from trialhead._engines.protocol import MemoryReading
+from trialhead._model import events as ev
+from trialhead._model.resources import ProcessMemory, Slot, Wait, total
+from trialhead._model.specs import Failure
+from trialhead._model.units import count_of, format_bytes
+
+if TYPE_CHECKING:
+    from trialhead._driver.gang import Gang
+
+_LARGEST_KEPT = 5
+
+
+class MemoryGuard:
+    def __init__(self, run: Run, workers: Workers, gangs: Mapping[str, Gang]) -> None:
+        self._run, self._workers, self._gangs = run, workers, gangs
+        self._limits = {node.id: int(node.resources.get("memory", 0)) for node in run.state.nodes}
+        self._recent_peaks: deque[int] = deque(maxlen=31)
+        self._ran_out = any(job.learned_memory for job in run.state.jobs.values())
+
+    def wait_for(self, job: Job) -> Wait | None:
+        if not self._ran_out:
+            return None
+        typical = sorted(self._recent_peaks)[len(self._recent_peaks) // 2] if self._recent_peaks else 0
+        limit = sum(self._limits.get(node.id, 0) for node in self._run.state.nodes)
+        return memory_wait(self._run.state, job, limit, typical)
+
+    def wait_on(self, job: Job, slots: Sequence[Slot]) -> Wait | None:
+        """A cluster may have memory to spare while the node that a requeued job was given has none."""
+        for node in sorted({slot.node for slot in slots}) if job.learned_memory else ():
+            others = [g for g in self._gangs.values() if any(slot.node == node for slot in g.slots)]
+            # One that has not been measured yet may grow as this job did.
+            held = sum(
+                max(g.peak_memory, g.job.learned_memory or 0) or job.learned_memory or 0 for g in others
+            )
+            if others and held + (job.learned_memory or 0) > self._limits.get(node, math.inf):
+                host = next((each.host for each in self._run.state.nodes if each.id == node), "its node")
+                need, limit = format_bytes(job.learned_memory or 0), format_bytes(self._limits[node])
+                return Wait("memory", f"{need} of the {limit} of memory on {host} to come free")
+        return None
+
+    def on_attempt_ended(self, gang: Gang) -> None:
+        if gang.peak_memory:
+            self._recent_peaks.append(gang.peak_memory)
+
+    def on_reading(self, reading: MemoryReading) -> None:
+        self._limits[reading.node] = reading.limit
+        trees: dict[str, list[ProcessMemory]] = {}
+        for worker, tree in reading.workers.items():
+            owner = self._workers.owners.get(worker)
+            if owner and owner.job_id and owner.job_id in self._gangs:
+                trees.setdefault(owner.job_id, []).extend(tree)
+        sizes = {job: sum(process.size for process in tree) for job, tree in trees.items()}
+        for job, size in sizes.items():
+            self._sample(self._gangs[job], size, trees[job])
+        ending = any(self._gangs[job].stopped or self._gangs[job].failures for job in sizes)
+        if not ending and (victim := memory_victim(self._run.state, sizes, reading.limit)):
+            gang = self._gangs[victim]
+            self._record(gang, sizes[victim], trees[victim])
+            gang.fail(self._failure(sizes[victim], sum(sizes.values()), reading.limit, len(sizes) - 1, 0))
+
+    def killed_by_kernel(self, gang: Gang, rank: int) -> Failure:
+        node = gang.slots[rank].node
+        others = [g for g in self._gangs.values() if g is not gang and any(s.node == node for s in g.slots)]
+        limit = self._limits.get(node, 0)
+        # It outran the samples, so it had at least what the others left.
+        size = max(gang.peak_memory, limit - sum(other.peak_memory for other in others))
+        return self._failure(size, None, limit, len(others), rank)
+
+    def _failure(self, size: int, used: int | None, limit: int, others: int, rank: int) -> Failure:
+        self._ran_out = True
+        company = f"beside {count_of(others, 'other job')}" if others else "running alone"
+        killer = "It was killed" if used else "The kernel killed it"
+        together = f" ({format_bytes(used)} in all)" if used and others else ""
+        message = (
+            f"Out of memory. {killer} at {format_bytes(size)}, {company}{together}, "
+            f"and the limit is {format_bytes(limit)}."
+        )
+        hint = "" if others else "Use a smaller batch or model, fewer data loader workers, or more memory."
+        facts = {"size": size, "used": used, "limit": limit, "alone": not others}
+        return Failure("memory", message, rank, hint=hint, facts=facts)
+
+    def _sample(self, gang: Gang, size: int, tree: list[ProcessMemory]) -> None:
+        """Samples are kept when the size has moved, and ever more rarely when it hasn't."""
+        job, started_at = gang.job, gang.job.attempts[-1].started_at
+        gang.peak_memory = max(gang.peak_memory, size)
+        last, now = job.memory[-1] if job.memory else None, time.time()
+        if (
+            last is None
+            or last.t < started_at
+            or (
+                abs(size - last.size) > max(last.size * 0.05, 4e6) and now - last.t > (now - started_at) / 200
+            )
+            or now - last.t > max(2.0, (now - started_at) / 10)
+        ):
+            self._record(gang, size, tree)
+        asked = total(job.request.bundles).get("memory")
+        if asked and size > asked and not gang.passed_memory_request:
+            gang.passed_memory_request = True
+            message = (
+                f"{job.name} uses {format_bytes(size)}, more than the {format_bytes(asked)} that it asked "
+                "for. A request is not a limit, so it goes on, but too many may run at once."
+            )
+            self._run.note("warning", "memory-request-passed", message, job.id, size=size, asked=asked)
+
+    def _record(self, gang: Gang, size: int, tree: list[ProcessMemory]) -> None:
+        largest = sorted(tree, key=lambda process: -process.size)[:_LARGEST_KEPT]
+        self._run.record(ev.MemorySampled(time.time(), gang.job.id, size, tuple(largest)))

@@ -1,0 +1,79 @@
+"""Samples the memory of workers' process trees, on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+
+from trialhead._engines.protocol import MemoryReading
+from trialhead._model.resources import ProcessMemory
+from trialhead._os import cgroups
+from trialhead._os import process_trees as procs
+
+INTERVAL_S = 0.2
+SPARE_SHARE = 0.05  # Act while this much is left: the kernel's killer would pick for us, and say nothing.
+
+
+class MemoryMonitor:
+    def __init__(
+        self,
+        node: str,
+        limit: int | None,
+        pids: Mapping[int, int],
+        deliver: Callable[[MemoryReading], None],
+        spare_share: float = SPARE_SHARE,
+    ) -> None:
+        self._spare = spare_share
+        self._node, self._limit, self._pids, self._deliver = node, limit, pids, deliver
+        self._exact: dict[int, tuple[int, ProcessMemory]] = {}  # By pid, with the RSS at that time.
+        self._stop = threading.Event()
+        threading.Thread(target=self._run, name="trialhead-memory", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _run(self) -> None:
+        groups, interval = None, INTERVAL_S
+        while not self._stop.wait(interval):
+            if not self._pids:
+                continue
+            groups = cgroups.memory_groups() if groups is None else groups
+            reading = self._read(groups, afresh=False)
+            if _used(reading.workers) > reading.limit:  # Nothing is killed on an estimate.
+                reading = self._read(groups, afresh=True)
+            interval = INTERVAL_S / 4 if _used(reading.workers) > reading.limit / 2 else INTERVAL_S
+            self._deliver(reading)
+
+    def _read(self, groups: list[cgroups.MemoryGroup], afresh: bool) -> MemoryReading:
+        import psutil
+
+        known, self._exact = ({} if afresh else self._exact), {}
+        workers = {
+            worker: tuple(filter(None, (self._measure(member, known) for member in procs.tree_of(pid))))
+            for worker, pid in dict(self._pids).items()
+        }
+        machine = psutil.virtual_memory()
+        rooms = [(machine.total, machine.available), *((g.limit, g.limit - g.used()) for g in groups)]
+        # Where others have filled the machine, killing a small trial would help no one.
+        limits = [max(_used(workers) + free - size * self._spare, size * self._spare) for size, free in rooms]
+        return MemoryReading(self._node, int(min(*limits, self._limit or machine.total)), workers)
+
+    def _measure(self, pid: int, known: Mapping[int, tuple[int, ProcessMemory]]) -> ProcessMemory | None:
+        """Forks share most of their RSS, so PSS decides. It is slow to read, so RSS says when to."""
+        import psutil
+
+        try:
+            process = psutil.Process(pid)
+            rss = process.memory_info().rss
+            if pid in known and abs(rss - known[pid][0]) <= rss * 0.02:
+                self._exact[pid] = known[pid]
+            else:
+                full = process.memory_full_info()
+                self._exact[pid] = (rss, ProcessMemory(pid, process.name(), getattr(full, "pss", full.uss)))
+        except psutil.Error:
+            return None
+        return self._exact[pid][1]
+
+
+def _used(workers: Mapping[int, tuple[ProcessMemory, ...]]) -> int:
+    return sum(process.size for tree in workers.values() for process in tree)

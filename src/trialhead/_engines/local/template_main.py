@@ -1,0 +1,211 @@
+"""The template process: a fresh, single-threaded interpreter that imports once and forks for each attempt.
+
+It is a subreaper, as is each worker. So a descendant of a trial can only become our child once its worker is
+dead, and any child that we did not fork is an orphan to be killed. When the driver goes, all of them go.
+
+Commands: ("freeze", file), ("preload", modules), ("fork", worker) with four descriptors,
+("signal", worker, signum).
+Answers: ("phase", text), ("project",), ("started", worker, pid), ("exited", worker, code, signalled by us).
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from trialhead._os import process_trees as procs
+from trialhead._os import reaping as kinship
+from trialhead._worker import frozen
+from trialhead._worker import main as worker_main
+from trialhead._worker.frames import Unpacker, pack
+
+_SPAWN = "from trialhead._engines.local.template_main import spawned; spawned()"
+
+
+class Template:
+    def __init__(self, driver: socket.socket, user_env: dict[str, str | None], forks: bool) -> None:
+        self._driver, self._user_env, self._forks = driver, user_env, forks
+        self._unpacker = Unpacker()
+        self._fds: deque[int] = deque()
+        self._workers: dict[int, int] = {}  # By pid.
+        self._signalled: set[int] = set()
+        self._wakes, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # A scheduler may signal every process at once, and the driver still needs us to stop cleanly.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, lambda *_: None)
+
+    def serve(self) -> None:
+        # The driver's own forks may hold its socket open after it has died, so watch the process too.
+        parent, watched = os.getppid(), [self._driver.fileno(), self._wakes]
+        with contextlib.suppress(OSError, AttributeError):
+            watched.append(os.pidfd_open(parent))
+        self._own_fds = [*watched[1:], self._waker]
+        while os.getppid() == parent:
+            ready, _, _ = select.select(watched, [], [], None if len(watched) == 3 else 1.0)
+            if self._wakes in ready:
+                os.read(self._wakes, 4096)
+                self._reap()
+            if watched[0] in ready:
+                data, fds, _, _ = socket.recv_fds(self._driver, 1 << 16, 64)
+                if not data:
+                    return
+                self._fds.extend(fds)
+                for command, *arguments in self._unpacker.feed(data):
+                    getattr(self, f"_{command}")(*arguments)
+
+    def kill_orphans(self, even_workers: bool = False) -> None:
+        for pid in list(self._workers) if even_workers else ():
+            _kill_group(pid)
+            del self._workers[pid]
+        while orphans := procs.orphans_of_this_process(self._workers):
+            for pid in orphans:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            for pid in orphans:
+                with contextlib.suppress(OSError):
+                    os.waitpid(pid, 0)  # Its own children are ours by the time that this returns.
+
+    def _freeze(self, file: str | None) -> None:
+        frozen.install(file)
+
+    def _preload(self, modules: Sequence[str]) -> None:
+        announced = set()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name in modules if self._forks else ():
+                if name in sys.modules:
+                    continue
+                if (root := name.partition(".")[0]) not in announced and root not in sys.stdlib_module_names:
+                    announced.add(root)
+                    self._tell("phase", f"importing {root}")
+                with contextlib.suppress(Exception):  # The worker will meet the same error, and report it.
+                    importlib.import_module(name)
+            filters = [entry for entry in warnings.filters if entry != ("ignore", None, Warning, None, 0)]
+        warnings.filters = filters  # Keeps the ones that the libraries added.
+        if frozen.has_imported_project:  # Such as an editable install of Transformers.
+            self._tell("project")
+        self._tell("phase", "")
+
+    def _fork(self, worker: int) -> None:
+        fds = [self._fds.popleft() for _ in range(4)]
+        gc.freeze()  # A collection in a child would copy every page that it looks at.
+        try:
+            pid = os.fork()
+        except OSError as error:
+            os.write(fds[3], f"Could not start a process: {error}\n".encode())
+            self._tell("exited", worker, None, False)
+        else:
+            if pid == 0:
+                self._become_worker(*fds)
+            self._workers[pid] = worker
+            self._tell("started", worker, pid)
+        for fd in fds:
+            os.close(fd)
+
+    def _become_worker(self, connection: int, payload: int, stdout: int, stderr: int) -> NoReturn:
+        try:
+            os.setsid()
+            kinship.die_with_parent()
+            kinship.adopt_orphans()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            for fd in (self._driver.detach(), stdout, stderr, *self._own_fds, *self._fds):
+                os.close(fd)
+            for name, value in self._user_env.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+            if not self._forks:
+                code = f"import sys; sys.path[:], sys.argv[:] = {sys.path!r}, {sys.argv!r}; {_SPAWN}"
+                env = {**os.environ, "TRIALHEAD_FDS": f"{connection},{payload}"}
+                os.execve(sys.executable, [sys.executable, "-c", code], env)
+            atexit._clear()
+            gc.enable()
+            _serve(connection, payload)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)
+
+    def _signal(self, worker: int, signum: int) -> None:
+        for pid in (pid for pid, known in self._workers.items() if known == worker):
+            if signum in (signal.SIGTERM, signal.SIGKILL) and not procs.is_exiting(pid):
+                self._signalled.add(pid)
+            os.kill(pid, signum)
+
+    def _reap(self) -> None:
+        ended = []
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped
+                if pid in self._workers:
+                    _kill_group(pid)
+                    code = os.waitstatus_to_exitcode(status)
+                    ended.append((self._workers.pop(pid), code, pid in self._signalled))
+                    self._signalled.discard(pid)
+        if ended:
+            self.kill_orphans()
+        for answer in ended:
+            self._tell("exited", *answer)
+
+    def _tell(self, *answer: Any) -> None:
+        self._driver.sendall(pack(answer))
+
+
+def _kill_group(pid: int) -> None:
+    """Enough by itself only where there are no subreapers."""
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _line_buffer_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def _serve(connection: int, payload: int) -> NoReturn:
+    os.set_inheritable(connection, False)
+    os.set_inheritable(payload, False)
+    worker_main.serve(connection, payload)
+
+
+def spawned() -> NoReturn:
+    frozen.install(os.environ.get(frozen.VARIABLE))
+    _line_buffer_output()
+    _serve(*map(int, os.environ.pop("TRIALHEAD_FDS").split(",")))
+
+
+def main(driver_fd: int, user_env: dict[str, str | None], forks: bool) -> NoReturn:
+    kinship.adopt_orphans()
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("500")  # If the kernel must kill, let it be a trial and not the driver.
+    _line_buffer_output()
+    template = Template(socket.socket(fileno=driver_fd), user_env, forks)
+    try:
+        with contextlib.suppress(ConnectionError):
+            template.serve()
+    finally:
+        template.kill_orphans(even_workers=True)
+        if os.path.isdir(scratch := os.environ["TRIALHEAD_SCRATCH"]):
+            import shutil
+
+            shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)

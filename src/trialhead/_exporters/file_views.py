@@ -1,0 +1,189 @@
+"""Notes what changed on the loop, and writes it on a thread."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Collection
+from queue import SimpleQueue
+from typing import Any
+
+from trialhead._core.state import Job
+from trialhead._exporters.files import append_to, write_to
+from trialhead._exporters.job_files import Change, JobFiles
+from trialhead._exporters.mirror import Mirror
+from trialhead._history import RunView, logs
+from trialhead._model import events as ev
+
+FORMATS = ("json", "csv", "tensorboard")
+MAX_UNWRITTEN_OUTPUT_BYTES = 4_000_000  # Past this, a worker that floods its output waits for the disk.
+
+_CHANGES_FILES = frozenset((ev.AttemptStarted, ev.Reported, ev.AttemptEnded, ev.JobEnded, ev.JobChanged))
+_CUT_NOTICE = "[trialhead dropped the output before this line, to keep the log within its limit]\n"
+
+_Output = dict[str, list[bytes]]
+_Batch = tuple[list[tuple[JobFiles, Change]], _Output, _Output, bool]
+
+
+class FileViews:
+    """Keeps the files in each job's folder in line with the run's state.
+
+    `log_to_file` names the files in that folder which get the job's stdout and stderr.
+    """
+
+    def __init__(
+        self,
+        run: RunView,
+        formats: Collection[str],
+        log_to_file: tuple[str, str] | None,
+        is_ours: Callable[[], bool] = lambda: True,
+    ) -> None:
+        if unknown := set(formats) - set(FORMATS):
+            raise ValueError(f"There is no view named {min(unknown)!r}. Choose among {', '.join(FORMATS)}.")
+        self._run, self._formats, self._log_to_file = run, frozenset(formats), log_to_file
+        self._root, self._is_ours = run.local_root(), is_ours
+        self._mirror = Mirror(run.storage, self._root) if run.storage.local_root is None else None
+        # The loop's.
+        self._restored = {job.id for job in run.state.jobs.values() if job.attempts}
+        self._dirty: dict[str, None] = dict.fromkeys(self._restored)
+        self._files: dict[str, JobFiles] = {}
+        self._kept_output: _Output = {}
+        self._users_output: _Output = {}
+        self._unwritten_bytes = 0
+        self._thread: threading.Thread | None = None
+        # Shared. The loop takes the lock to hand over a batch, and the writer gives it back.
+        self._batches: SimpleQueue[_Batch] = SimpleQueue()
+        self._writing = threading.Lock()
+        self._spoilt: set[str] = set()  # Jobs whose files must be written afresh.
+        self._warned = False
+        self._needs_survey = bool(self._restored)
+
+    def observe(self, event: Any) -> None:
+        if type(event) in _CHANGES_FILES:
+            self._dirty[event.job] = None
+
+    def output(self, job: Job, rank: int, stream: str, data: bytes) -> None:
+        """`stream` is "stdout" or "stderr"."""
+        self._kept_output.setdefault(logs.log_path(job.id, rank), []).append(data)
+        if self._log_to_file is not None:
+            self._users_output.setdefault(self._users_log(job, stream == "stderr"), []).append(data)
+        self._unwritten_bytes += len(data)
+        if self._unwritten_bytes > MAX_UNWRITTEN_OUTPUT_BYTES:
+            self._writing.acquire()
+            self._hand_over()
+
+    def tick(self) -> None:
+        has_work = self._dirty or self._kept_output or (self._mirror is not None and self._mirror.is_due())
+        if has_work and self._writing.acquire(blocking=False):
+            self._hand_over()
+
+    def flush(self, last: bool = False) -> None:
+        """Returns once the local files are up to date."""
+        with self._writing:
+            self._write(self._take_batch(last))
+
+    def close(self) -> None:
+        """Returns once everything is written."""
+        self.flush(last=True)
+        if self._thread is not None:
+            self._batches.put(([], {}, {}, True))
+            self._thread.join()
+            self._thread = None
+
+    def _users_log(self, job: Job, stderr: bool) -> str:
+        return os.path.join(job.folder, self._log_to_file[stderr] if self._log_to_file else "")
+
+    def _hand_over(self) -> None:
+        try:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="trialhead-views", daemon=True)
+                self._thread.start()
+            self._batches.put(self._take_batch(last=False))
+        except BaseException:
+            self._writing.release()
+            raise
+
+    def _take_batch(self, last: bool) -> _Batch:
+        while self._spoilt:
+            job_id = self._spoilt.pop()
+            self._files.pop(job_id, None)
+            self._dirty[job_id] = None
+        changes = []
+        for job_id in self._dirty:
+            job = self._run.state.jobs[job_id]
+            if not job.attempts:
+                continue
+            files = self._files.get(job_id)
+            if files is None:
+                files = JobFiles(self._run, job, self._root, self._formats, job_id in self._restored)
+                for stderr in (False, True) if self._log_to_file else ():  # They exist even if empty.
+                    self._users_output.setdefault(self._users_log(job, stderr), [])
+            changes.append((files, files.take_change()))
+            self._files[job_id] = files
+            if job.ended and job.live is None:
+                del self._files[job_id]
+        batch = (changes, self._kept_output, self._users_output, last)
+        self._dirty, self._kept_output, self._users_output, self._unwritten_bytes = {}, {}, {}, 0
+        return batch
+
+    def _serve(self) -> None:
+        while not (batch := self._batches.get())[-1]:
+            try:
+                self._write(batch)
+            finally:
+                self._writing.release()
+
+    def _write(self, batch: _Batch) -> None:
+        changes, kept_output, users_output, last = batch
+        mirror = self._mirror
+        if mirror is None and not self._is_ours():  # A stale driver must not overwrite its successor's files.
+            return
+        if mirror is not None and self._needs_survey:
+            self._needs_survey = not self._attempt(mirror.survey)
+        for files, change in changes:
+            if not self._attempt(self._write_job, files, change):
+                self._spoilt.add(files.job.id)
+        for path, chunks in kept_output.items():
+            self._attempt(self._append_output, path, b"".join(chunks), logs.PART_BYTES)
+        for path, chunks in users_output.items():
+            self._attempt(self._append_output, path, b"".join(chunks), None)
+        if mirror is not None and (last or mirror.is_due()) and self._is_ours():
+            self._attempt(mirror.upload, last)
+
+    def _write_job(self, files: JobFiles, change: Change) -> None:
+        files.write(change)
+        if self._mirror is not None:
+            self._mirror.touch(files.job.folder)
+            if change.first and change.finished_with is not None and files.job.id in self._restored:
+                self._mirror.accept_equal_sizes(files.job.folder)
+
+    def _append_output(self, path: str, data: bytes, part_bytes: int | None) -> None:
+        file = os.path.join(self._root, path)
+        if self._mirror is not None and not os.path.isabs(path):
+            self._mirror.fetch(path)
+            self._mirror.touch(path)
+        if part_bytes is not None and os.path.exists(file) and os.path.getsize(file) + len(data) > part_bytes:
+            if os.path.exists(file + logs.EARLIER_PART):
+                with open(file, "rb") as current:
+                    write_to(file, _CUT_NOTICE.encode() + current.read())
+            os.replace(file, file + logs.EARLIER_PART)
+            if self._mirror is not None:
+                self._mirror.touch(path + logs.EARLIER_PART)
+        append_to(file, data)
+
+    def _attempt(self, step: Callable[..., None], *arguments: Any) -> bool:
+        """Views are only copies of the journal, so no failure here may end the run."""
+        try:
+            step(*arguments)
+        except Exception as error:
+            if not self._warned:
+                import logging
+
+                self._warned = True
+                logging.getLogger("trialhead.views").warning(
+                    "Could not write some result or log files of %s (%s: %s). The run goes on, and its "
+                    "results are safe in the journal; restoring it writes the result files again.",
+                    *(self._run.storage.uri, type(error).__name__, error),
+                )
+            return False
+        return True

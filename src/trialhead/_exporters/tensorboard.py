@@ -1,0 +1,132 @@
+"""events.out.tfevents.*: scalars, histograms and hyperparameters, without importing TensorBoard.
+
+Field numbers are those of TensorBoard's event.proto, summary.proto and the hparams plugin_data.proto.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trialhead._exporters.files import append_to, has_contents, write_to
+from trialhead._exporters.tfrecord import double, integer, nested, record, text, varint
+from trialhead._model.values import Array, Values, flatten
+
+TAG_PREFIX = "ray/tune/"  # As in Ray, so that earlier and later runs share their charts.
+_NOT_PLOTTED = frozenset(("config", "pid", "timestamp", "time_total_s", "training_iteration"))
+_FLOAT32_MAX = 3.4028234663852886e38
+_BUCKETS = 30
+_pack_float = struct.Struct("<f").pack
+_pack_time = struct.Struct("<BdB").pack
+
+Point = tuple[float, int, Values]
+"""The wall time, the report's number, and its result."""
+
+
+class EventFile:
+    def __init__(self, folder: str, created_at: float, delimiter: str) -> None:
+        self.name = f"events.out.tfevents.{int(created_at)}.trialhead"
+        self._path = f"{folder}/{self.name}"
+        self._created_at, self._delimiter = created_at, delimiter
+        self._last_step: float = -math.inf
+
+    def reset(self, points: Sequence[Point], finished_with: Values | None = None) -> None:
+        self._last_step = -math.inf
+        version = record(double(1, self._created_at) + text(3, "brain.Event:2"))
+        write_to(self._path, version + self._records(points, finished_with))
+
+    def append(self, points: Sequence[Point], finished_with: Values | None = None) -> None:
+        """`finished_with` is the config of a trial that has ended, for the HParams tab."""
+        append_to(self._path, self._records(points, finished_with))
+
+    def resume(self) -> None:
+        """Takes over an existing file. The next point replaces those from its step on."""
+        if has_contents(self._path):
+            self._last_step = math.inf
+        else:
+            self.reset([])
+
+    def _records(self, points: Sequence[Point], config: Values | None) -> bytes:
+        records = []
+        for t, number, result in points:
+            step = _step_of(result, number)
+            head = _pack_time(0x09, t, 0x10) + varint(step)
+            if step < self._last_step or (step == self._last_step and step == number):
+                records.append(record(head + nested(7, integer(1, 1))))  # A restart hides later steps.
+            self._last_step = step
+            records.append(record(head + nested(5, self._summary(result))))
+        if config:
+            head = double(1, self._created_at)
+            records.append(record(head + nested(5, _session_start(flatten(config, self._delimiter)))))
+        return b"".join(records)
+
+    def _summary(self, result: Values) -> bytes:
+        parts = []
+        for key, value in result.items():
+            kind = type(value)
+            if kind is str or value is None or key in _NOT_PLOTTED:
+                continue
+            if kind is float or kind is int or kind is bool:
+                if -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
+                    parts.append(_scalar_head(key) + _pack_float(value))
+                elif value == value:
+                    parts.append(_scalar_head(key) + _pack_float(math.inf if value > 0 else -math.inf))
+            elif kind is dict:
+                parts.append(self._summary(flatten({key: value}, self._delimiter)) if value else b"")
+            elif numbers := list(_finite_numbers(value)):
+                parts.append(nested(1, text(1, f"{TAG_PREFIX}{key}") + nested(5, _histogram(numbers))))
+        return b"".join(parts)
+
+
+def _step_of(result: Values, number: int) -> int:
+    step = result.get("timesteps_total") or result.get("training_iteration")
+    return int(step) if isinstance(step, (int, float)) and abs(step) < 2**63 else number
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar_head(key: Any) -> bytes:
+    """A `Summary.Value` up to the four bytes of its number."""
+    return nested(1, text(1, f"{TAG_PREFIX}{key}") + b"\x15\0\0\0\0")[:-4]
+
+
+def _finite_numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, (Array, list, tuple)):
+        for item in value.items if isinstance(value, Array) else value:
+            yield from _finite_numbers(item)
+    elif isinstance(value, (int, float)) and abs(value) <= _FLOAT32_MAX:
+        yield float(value)
+
+
+def _histogram(numbers: list[float]) -> bytes:
+    low, high = min(numbers), max(numbers)
+    width = (high - low) / _BUCKETS
+    counts = [0] * (_BUCKETS if width else 1)
+    for number in numbers:
+        counts[min(int((number - low) / width), _BUCKETS - 1) if width else 0] += 1
+    limits = [low + width * (bucket + 1) for bucket in range(len(counts))]
+    moments = (low, high, len(numbers), sum(numbers), sum(number * number for number in numbers))
+    pack = struct.Struct(f"<{len(counts)}d").pack
+    fields = [double(field, moment) for field, moment in enumerate(moments, 1)]
+    return b"".join([*fields, nested(6, pack(*limits)), nested(7, pack(*counts))])
+
+
+def _hparams_value(tag: str, field: int, content: bytes) -> bytes:
+    plugin = text(1, "hparams") + nested(2, nested(field, content))
+    return nested(1, text(1, f"_hparams_/{tag}") + nested(9, nested(1, plugin)))
+
+
+def _session_start(config: Values) -> bytes:
+    """No experiment is declared, so TensorBoard takes the columns from all trials and not from the first."""
+    entries = (nested(1, text(1, str(key)) + nested(2, _hparam(value))) for key, value in config.items())
+    return _hparams_value("session_start_info", 3, b"".join(entries))
+
+
+def _hparam(value: Any) -> bytes:
+    if isinstance(value, bool):
+        return integer(4, value)
+    if isinstance(value, (int, float)) and abs(value) < 1e308:
+        return double(2, value)
+    return text(3, str(value))

@@ -1,0 +1,8 @@
+"""Reads a folder that Ray Tune or Ray Train wrote, by turning its JSON and text files into our events.
+
+Nothing is unpickled, imported or written.
+"""
+
+from trialhead._history.ray_import.view import is_ray_folder, open_ray_folder
+
+__all__ = ["is_ray_folder", "open_ray_folder"]

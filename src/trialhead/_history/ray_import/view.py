@@ -1,0 +1,72 @@
+"""Recognises Ray's folders, and presents one as a run."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Literal
+
+from trialhead._core import fold
+from trialhead._core.state import Job
+from trialhead._history.ray_import import train, tune
+from trialhead._history.ray_import.files import Folder
+from trialhead._history.run import RunView
+from trialhead._journal.objects import Objects
+from trialhead._journal.secrets import hide_stored_secrets
+from trialhead._model import events as ev
+from trialhead._model.errors import NotARunError
+from trialhead._storage import Storage, open_storage
+
+NEARBY_SHOWN = 8
+NEARBY_SEARCHED = 40
+
+
+class RayRunView(RunView):
+    written_by = "Ray"
+
+    def __init__(self, folder: Folder, events: list[ev.Event]) -> None:
+        objects = Objects(folder.storage, trusted=False, reveals=False)
+        state = fold.replay(hide_stored_secrets(it, objects.secrets, n) for n, it in enumerate(events))
+        alive = state.kind == "tune" and state.drivers[-1].stopped is None
+        super().__init__(state, folder.storage, objects, driver_alive=alive)
+        self._unreadable = tuple(folder.unreadable)
+
+    @property
+    def outcome(self) -> ev.RunOutcome | Literal["running", "unknown"]:
+        return "unknown" if self.state.kind == "train" else super().outcome
+
+    @property
+    def unreadable(self) -> tuple[str, ...]:
+        return self._unreadable
+
+    def waiting_for(self, job: Job) -> str | None:
+        if self.outcome == "running" and job.status in ("PENDING", "PAUSED"):
+            return "something that Ray does not record"
+        return super().waiting_for(job)
+
+
+def is_ray_folder(path: str) -> bool:
+    with suppress(OSError, ValueError):
+        folder = Folder(open_storage(path))
+        return tune.is_there(folder) or train.is_there(folder)
+    return False
+
+
+def open_ray_folder(path: str | os.PathLike[str], not_ours: NotARunError) -> RunView:
+    """For a path that has no journal. If it is not Ray's either, that error also lists Ray's runs nearby."""
+    folder = Folder(open_storage(path))
+    for layout in (tune, train):
+        if layout.is_there(folder):
+            return RayRunView(folder, layout.events(folder))
+    nearby = (*not_ours.nearby, *_nearby(folder.storage))[:NEARBY_SHOWN]
+    raise NotARunError(not_ours.path, nearby) from None
+
+
+def _nearby(storage: Storage) -> list[str]:
+    parent, found = storage.parent(), []
+    with suppress(OSError):
+        inside = [
+            place.child(name) for place in (storage, parent) for name in place.folders()[-NEARBY_SEARCHED:]
+        ]
+        found = [it.uri for it in (parent, *inside) if it.exists(tune.TUNER) or it.exists(train.SNAPSHOT)]
+    return found

@@ -1,0 +1,90 @@
+"""What a job asks for, what a node has, and what was granted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from trialhead._model.units import format_amount
+
+Resources = dict[str, float]
+Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """Bundles that are granted all or nothing. Each runs one worker, except the spare ones at the end."""
+
+    bundles: tuple[Resources, ...]
+    strategy: Strategy = "PACK"
+    spare: int = 0  # Held for the job's own children.
+    at_least: int | None = None  # An elastic job starts with as many bundles as fit, down to this.
+    labels: tuple[dict[str, str], ...] = ()  # What each bundle's node must carry; empty for any node.
+
+    def first(self, count: int) -> Request:
+        return Request(self.bundles[:count], self.strategy, labels=self.labels[:count])
+
+    def smallest(self) -> Request:
+        return self if self.at_least is None else self.first(self.at_least)
+
+    def __str__(self) -> str:
+        if len(self.bundles) > 1 and all(bundle == self.bundles[0] for bundle in self.bundles):
+            return f"{len(self.bundles)} x ({describe(self.bundles[0])})"
+        return " + ".join(map(describe, self.bundles))
+
+
+class Node(Struct, frozen=True, omit_defaults=True):
+    id: str
+    host: str
+    resources: Resources
+    ip: str = "127.0.0.1"
+    gpu_ids: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
+    labels: dict[str, str] = {}
+
+
+class Slot(Struct, frozen=True, omit_defaults=True):
+    """One granted bundle."""
+
+    node: str
+    resources: Resources
+    gpu_ids: tuple[str, ...] = ()
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """Why a request is not granted yet."""
+
+    kind: Literal[
+        "resources",
+        "memory",
+        "concurrency",
+        "scheduler",
+        "gang",
+        "placement",
+        "autoscaler",
+        "cluster",
+        "start",
+        "retry",
+        "files",
+    ]
+    detail: str
+
+
+class ProcessMemory(Struct, frozen=True):
+    pid: int
+    name: str
+    size: int
+
+
+def total(bundles: Iterable[Mapping[str, float]]) -> Resources:
+    summed: Resources = {}
+    for bundle in bundles:
+        for name, amount in bundle.items():
+            summed[name] = round(summed.get(name, 0.0) + amount, 4)
+    return summed
+
+
+def describe(resources: Mapping[str, float]) -> str:
+    return ", ".join(format_amount(name, amount) for name, amount in resources.items() if amount) or "nothing"

@@ -1,0 +1,92 @@
+"""The settings and facts that events carry. Tune's and Train's configs both become these."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from trialhead._model.values import Values
+
+Mode = Literal["min", "max"]
+Severity = Literal["error", "warning", "info"]
+Cause = Literal["worker", "controller", "preemption", "memory", "timeout", "start", "mismatch"]
+Budget = Literal["worker", "controller", "preemption"]
+
+
+class Objective(Struct, frozen=True):
+    metric: str
+    mode: Mode
+
+    def signed(self, value: float) -> float:
+        """Turns a value into a score for which higher is better, and such a score back."""
+        return value if self.mode == "max" else -value
+
+
+class Retention(Struct, frozen=True, omit_defaults=True):
+    num_to_keep: int | None = None
+    score: Objective | None = None
+    keep_best_trials: int | None = None  # Across the run: only so many finished jobs keep checkpoints.
+    order_guessed: bool = False  # Nothing says which way `score` is better, so the other extreme stays too.
+
+
+class RetryLimits(Struct, frozen=True, omit_defaults=True):
+    """How many failures of each kind a job survives. None is no limit."""
+
+    worker: int | None = 0
+    controller: int | None = None
+    preemption: int | None = None
+
+
+class RunSpec(Struct, frozen=True, omit_defaults=True):
+    objective: Objective | None = None
+    metric: str | None = None  # Where one was named without a mode.
+    retention: Retention = Retention()
+    retries: RetryLimits = RetryLimits()
+    planned_jobs: int | None = None  # None: endless, or not known.
+    max_concurrent: int | None = None
+    time_budget_s: float | None = None
+    attempt_timeout_s: float | None = None
+    delimiter: str = "/"
+    repeat: int = 1  # How often a `Repeater` runs each config.
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    """Why something was decided: a kind to match on, a clause to read, and the numbers behind it."""
+
+    kind: str
+    message: str
+    facts: Values = {}
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    cause: Cause
+    message: str  # "ValueError: bad shard" for an exception, else a sentence.
+    rank: int = 0
+    traceback: str = ""  # The user's frames, as Python prints them.
+    error_types: tuple[str, ...] = ()  # "module:name" of the exception's class, then of its bases.
+    error_text: str = ""  # str(exception).
+    where: str = ""  # "file:line" of the innermost frame.
+    hint: str = ""
+    exit_code: int | None = None  # Negative for a signal.
+    facts: Values = {}
+
+    def full_text(self) -> str:
+        return "\n".join(part for part in (self.traceback.rstrip() or self.message, self.hint) if part)
+
+    def signature(self) -> tuple[str, ...]:
+        """Equal for failures that a user would call the same error."""
+        if self.error_types:
+            return (self.error_types[0], self.where)
+        return (self.cause, str(self.exit_code))
+
+
+class StoredFile(Struct, frozen=True, array_like=True):
+    """One line of a checkpoint's manifest."""
+
+    path: str  # Relative to the checkpoint's folder.
+    size: int
+    digest: str | None = None  # "algorithm:hex"; None where the user's own code stored the file.

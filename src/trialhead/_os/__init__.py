@@ -1,0 +1,1 @@
+"""What the operating system offers: processes, limits and a loop over file descriptors."""

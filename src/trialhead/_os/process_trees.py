@@ -1,0 +1,50 @@
+"""Process trees, from /proc where there is one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container
+
+from trialhead._os.cgroups import read_text
+
+_HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_PF_EXITING = 0x4
+
+
+def children_of(pid: int) -> list[int]:
+    if _HAS_CHILDREN_FILES:
+        try:
+            threads = os.listdir(f"/proc/{pid}/task")
+        except OSError:
+            return []
+        return [
+            int(c) for thread in threads for c in read_text(f"/proc/{pid}/task/{thread}/children").split()
+        ]
+    import psutil
+
+    try:
+        return [child.pid for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return []
+
+
+def orphans_of_this_process(known: Container[int]) -> list[int]:
+    """For a subreaper, whose main thread adopts them."""
+    pid = os.getpid()
+    listed = (
+        read_text(f"/proc/{pid}/task/{pid}/children").split() if _HAS_CHILDREN_FILES else children_of(pid)
+    )
+    return [child for child in map(int, listed) if child not in known]
+
+
+def tree_of(pid: int) -> list[int]:
+    tree = [pid]
+    for member in tree:
+        tree.extend(children_of(member))
+    return tree
+
+
+def is_exiting(pid: int) -> bool:
+    """True before its sockets close, and so before any peer can have failed because of it."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return bool(fields) and bool(int(fields[6]) & _PF_EXITING)

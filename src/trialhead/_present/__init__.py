@@ -1,0 +1,1 @@
+"""A run as text and tables for people: progress, summaries, findings and timelines."""

@@ -1,0 +1,91 @@
+"""Findings as they arise and in the closing summary, for a small, fixed share of the driver's time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from trialhead._history import RunView
+from trialhead._model.units import count_of
+from trialhead._present.summary import Fact
+from trialhead._present.text import one_line, printable
+
+if TYPE_CHECKING:
+    from trialhead._diagnose import Facts, Finding, Rule
+
+ROUND_INTERVAL_S = 2.0
+TIME_SHARE = 0.005
+TURN_S = 0.002  # After this long, the other rules wait for a later tick.
+MAX_CLOSING = 5
+
+logger = logging.getLogger("trialhead.diagnose")
+
+
+class FindingNotices:
+    def __init__(self, run: RunView, now: float) -> None:
+        self._run = run
+        self._due_at = now + ROUND_INTERVAL_S
+        self._round: deque[Rule] = deque()
+        self._last_round: set[tuple[str, str]] = set()
+        self._this_round: set[tuple[str, str]] = set()
+        self._said: set[tuple[str, str]] = set()
+
+    def due(self, now: float) -> list[Finding]:
+        """Each problem once, when it has held for two rounds. A passing fluke of the numbers is not said."""
+        if now < self._due_at:
+            return []
+        began, news = time.thread_time(), []
+        from trialhead._diagnose import RULES
+        from trialhead._diagnose.gather import gather
+
+        if not self._round:
+            self._round.extend(rule for rule in RULES if rule.live)
+            self._last_round, self._this_round = self._this_round, set()
+        facts = gather(self._run, check_storage=False)
+        while self._round:
+            rule = self._round.popleft()
+            for finding in self._problems(rule, facts, now) if rule.sign(self._run.state, facts, now) else ():
+                self._this_round.add(key := (finding.code, finding.topic))
+                if key in self._last_round and key not in self._said and not finding.announced:
+                    self._said.add(key)
+                    news.append(finding)
+            if time.thread_time() - began > TURN_S:
+                break
+        rest = (time.thread_time() - began) / TIME_SHARE
+        self._due_at = now + (rest if self._round else max(rest, ROUND_INTERVAL_S))
+        return news
+
+    def closing(self, now: float) -> list[Fact]:
+        """What the runtime has said as it happened is only counted."""
+        from trialhead._diagnose import RULES
+        from trialhead._diagnose.gather import gather
+        from trialhead._diagnose.registry import worst_first
+
+        facts = gather(self._run, check_storage=False)
+        seen = {sign: sign(self._run.state, facts, now) for sign in {rule.sign for rule in RULES}}
+        problems = worst_first(
+            it for rule in RULES if seen[rule.sign] for it in self._problems(rule, facts, now)
+        )
+        news = [finding for finding in problems if not finding.announced][:MAX_CLOSING]
+        lines = [(finding.severity.capitalize(), brief(finding)) for finding in news]
+        if problems:
+            from trialhead._diagnose.wording import command
+
+            where = one_line(command("why", facts.uri))
+            lines.append(("Why", f"{count_of(len(problems), 'finding')}, with evidence: {where}"))
+        return lines
+
+    def _problems(self, rule: Rule, facts: Facts, now: float) -> Iterable[Finding]:
+        try:
+            return [it for it in rule.check(self._run.state, facts, now) if it.severity != "info"]
+        except Exception:  # Advice is never worth a run. `trialhead why` shows the error.
+            logger.debug("The rule %s failed.", rule.name, exc_info=True)
+            return []
+
+
+def brief(finding: Finding) -> str:
+    """The summary, and the fix under it."""
+    return "\n  ".join([one_line(finding.summary), *printable(finding.fix).splitlines()])

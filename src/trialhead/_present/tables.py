@@ -1,0 +1,167 @@
+"""A run as a table of text, for a terminal, a notebook or a log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from trialhead._core.rows import FILLED_IN_KEYS
+from trialhead._core.state import Job, Row, RunState
+from trialhead._history.leaderboard import Leaderboard
+from trialhead._model.units import format_duration
+from trialhead._model.values import Values, flatten
+from trialhead._present.text import align, format_value, one_line, width_of
+
+MAX_PARAMETERS = 6
+MAX_METRICS = 4
+_LEAST_PROSE = 44
+_SEARCHED_FOR_FAILURES = 1000
+_RAN_ITS_COURSE = ("finished", "max_t")
+_WORDS = {"PENDING": "waiting", "RUNNING": "running", "PAUSED": "paused", "ERROR": "failed"}
+
+
+class Column(NamedTuple):
+    title: str
+    cells: list[str]
+    numeric: bool = False
+    need: int = 0  # On a narrow screen, the lowest goes first.
+    prose: bool = False  # It is cut short before other columns go.
+
+
+class Table(NamedTuple):
+    columns: list[Column]
+    looks: list[str]  # For each row: a state word, or "best".
+    hidden: int = 0  # Rows that were left out.
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """The header, then the rows."""
+        return list(zip(*([column.title, *column.cells] for column in self.columns), strict=True))
+
+    def lines(self) -> list[str]:
+        return align(self.rows(), {i for i, column in enumerate(self.columns) if column.numeric})
+
+    def within(self, width: int) -> Table:
+        columns = list(self.columns)
+        while (spare := width + 2 - sum(map(_least_width, columns))) < 0 and len(columns) > 2:
+            columns.remove(min(reversed(columns), key=lambda column: column.need))
+        room = _LEAST_PROSE + max(spare, 0)
+        cut = [
+            c._replace(cells=[one_line(cell, room) for cell in c.cells]) if c.prose else c for c in columns
+        ]
+        return self._replace(columns=cut)
+
+
+def _least_width(column: Column) -> int:
+    width = max(map(width_of, [column.title, *column.cells]))
+    return (min(width, _LEAST_PROSE) if column.prose else width) + 2
+
+
+def state_word(job: Job) -> str:
+    """A trial that a scheduler, stopper or budget cut short is "stopped"; one that ran its course is not."""
+    if job.status != "TERMINATED":
+        return _WORDS[job.status]
+    if job.cancelled:
+        return "cancelled"
+    return "finished" if job.reason is None or job.reason.kind in _RAN_ITS_COURSE else "stopped"
+
+
+def label_of(job: Job) -> str:
+    """The id, unless the user named the trial."""
+    return one_line(job.id if job.name.endswith(job.id) else job.name, 32)
+
+
+def chosen_values(state: RunState, job: Job) -> Values:
+    """What the search chose, as it was at the latest report. With nothing chosen, the whole config."""
+    flat = flatten(job.result_config, state.spec.delimiter)
+    return {key: flat.get(key, value) for key, value in job.varied.items()} or flat
+
+
+def reported_values(state: RunState, row: Row) -> Values:
+    flat = flatten(row.report.metrics, state.spec.delimiter)
+    return flat if state.kind == "train" else {k: v for k, v in flat.items() if k not in FILLED_IN_KEYS}
+
+
+def worth_showing(state: RunState, board: Leaderboard, limit: int) -> list[Job]:
+    """Running jobs, recent failures, the best, then the latest. The cost does not grow with the run."""
+    chosen = {job.id: job for job in islice(state.live.values(), max(1, limit - min(3, limit // 3)))}
+    recent = islice(reversed(state.jobs.values()), _SEARCHED_FOR_FAILURES if state.counts.get("ERROR") else 0)
+    failed = islice((job for job in recent if job.status == "ERROR"), min(3, limit // 4))
+    for job in (*board.top(1), *failed, *board.top(limit), *islice(reversed(state.jobs.values()), limit)):
+        if len(chosen) < limit and not job.cancelled:
+            chosen.setdefault(job.id, job)
+    ranked = {job.id: place for place, job in enumerate(board.top(2 * limit))}
+
+    def order(job: Job) -> tuple[int, int]:
+        if job.status == "RUNNING":
+            return (0, job.index)
+        return (1, ranked[job.id]) if job.id in ranked else (2 + (not job.ended), job.index)
+
+    return sorted(chosen.values(), key=order)
+
+
+def trial_table(state: RunState, jobs: Sequence[Job], board: Leaderboard, now: float | None = None) -> Table:
+    best, objective = board.best(), state.spec.objective
+    parameters = [chosen_values(state, job) for job in jobs]
+    metrics = [reported_values(state, job.rows[-1]) if job.rows else {} for job in jobs]
+    if objective is not None:
+        for job, values in zip(jobs, metrics, strict=True):
+            if (ranked_by := board.value_of(job)) is not None:
+                values[objective.metric] = ranked_by
+    columns = [
+        Column("trial", [label_of(job) for job in jobs], need=9),
+        Column("state", [_shown_state(job) for job in jobs], need=7),
+        *_value_columns(parameters, None, MAX_PARAMETERS, need=3),
+        Column("iter", [str(job.rows[-1].report.iteration) if job.rows else "" for job in jobs], True, 5),
+        Column("time", [_time_of(job, now or time.time()) for job in jobs], True, 2),
+        *_value_columns(metrics, objective.metric if objective else None, MAX_METRICS, need=1),
+    ]
+    looks = ["best" if job is best else state_word(job) for job in jobs]
+    return Table(columns, looks, len(state.jobs) - len(jobs))
+
+
+def report_table(state: RunState, job: Job, limit: int) -> Table:
+    """The latest reports of one job."""
+    rows = job.rows[-limit:]
+    columns = [
+        Column("report", [str(row.report.iteration) for row in rows], True, 9),
+        Column("time", [format_duration(row.report.total_s) for row in rows], True, 2),
+        *_value_columns([reported_values(state, row) for row in rows], None, 2 * MAX_METRICS, need=3),
+    ]
+    if any(row.report.checkpoint is not None for row in rows):
+        columns.append(Column("checkpoint", [_checkpoint_of(state, row) for row in rows], need=1))
+    return Table(columns, ["finished"] * len(rows))
+
+
+def _value_columns(rows: list[Values], first: Any, limit: int, need: int) -> list[Column]:
+    keys = dict.fromkeys(key for values in rows for key in islice(values, 4 * limit))
+    wanted = [first] * (first is not None) + [key for key in keys if key != first]
+    columns: list[Column] = []
+    for key in wanted[:limit]:
+        cells = [format_value(values[key]) if key in values else "" for values in rows]
+        numeric = all(isinstance(values.get(key, 0), (int, float)) for values in rows)
+        title = one_line(str(key))
+        title = title if len(title) <= 24 else "..." + title[-21:]
+        columns.append(Column(title, cells, numeric, 8 if key == first else need if columns else need + 3))
+    return columns
+
+
+def _shown_state(job: Job) -> str:
+    return "starting" if job.status == "RUNNING" and not job.attempts[-1].workers else state_word(job)
+
+
+def _time_of(job: Job, now: float) -> str:
+    if not job.attempts:
+        return ""
+    last = job.attempts[-1]
+    began = last.workers[0].t if 0 in last.workers else last.started_at
+    return format_duration(last.start_total_s + max(0.0, (last.ended_at or now) - began))
+
+
+def _checkpoint_of(state: RunState, row: Row) -> str:
+    if row.report.checkpoint is None:
+        return ""
+    stored = state.checkpoints[row.report.checkpoint]
+    name = one_line(stored.path.rpartition("/")[2], 44)
+    return name if stored.state == "present" else f"({stored.state})"

@@ -1,0 +1,62 @@
+"""Users' names, values and errors as text that is safe to put on a terminal."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from trialhead._model.units import format_number
+from trialhead._model.values import Values
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ESCAPE_SEQUENCES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+
+
+def printable(text: str) -> str:
+    """Control characters are spelt out, as in a repr. Newlines and tabs stay."""
+    return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+def one_line(text: str, width: int | None = None) -> str:
+    if not text.isprintable():
+        text = printable(text).replace("\n", "\\n").replace("\t", " ")
+    return text if width is None or len(text) <= width else text[: max(width - 3, 1)] + "..."
+
+
+def output_line(line: str) -> str:
+    """What a terminal would leave of a line that a worker printed: no colours, and a bar's last state."""
+    if line.isprintable():
+        return line
+    return printable(_ESCAPE_SEQUENCES.sub("", line).rstrip("\r").rpartition("\r")[2])
+
+
+def format_value(value: Any, width: int | None = 24) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, float):
+        return format_number(value)
+    return one_line(str(value), width)
+
+
+def format_pairs(values: Values, limit: int = 8) -> str:
+    pairs = [f"{one_line(str(key), 40)}={format_value(v, 40)}" for key, v in list(values.items())[:limit]]
+    return ", ".join(pairs + [f"and {len(values) - limit} more"] * (len(values) > limit))
+
+
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text)
+
+
+def align(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """Pads cells into columns. Those whose index is in `right` are set flush right."""
+    widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        pads = [" " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = (pads[i] + cell if i in right else cell + pads[i] for i, cell in enumerate(row))
+        lines.append("  ".join(cells).rstrip())
+    return lines

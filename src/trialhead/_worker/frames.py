@@ -1,0 +1,51 @@
+"""Length-prefixed pickles, between processes that one driver started."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+from msgspec.structs import astuple
+
+from trialhead._worker import messages as m
+
+_HEADER = 8
+# Pickle imports a class each time that it writes or reads its name, so these go by number.
+_FREQUENT = (m.Arrive, m.Verdict, m.Launch, m.Ready, m.Finished)
+_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(_FREQUENT)}
+
+
+def pack(value: Any) -> bytes:
+    body = pickle.dumps(value, 5)
+    return len(body).to_bytes(_HEADER, "little") + body
+
+
+def pack_message(call_id: int, message: Any) -> bytes:
+    number = _NUMBERS.get(type(message))
+    return pack((call_id, number, message if number is None else astuple(message)))
+
+
+def message_from(number: int | None, content: Any) -> Any:
+    """Takes what follows the call id in a frame of `pack_message`."""
+    return content if number is None else _FREQUENT[number](*content)
+
+
+class Unpacker:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The values that `data` completes."""
+        buffer = self._buffer
+        if not buffer and len(data) == _HEADER + int.from_bytes(data[:_HEADER], "little"):
+            return [pickle.loads(data[_HEADER:])]
+        buffer += data
+        values = []
+        while len(buffer) >= _HEADER:
+            end = _HEADER + int.from_bytes(buffer[:_HEADER], "little")
+            if len(buffer) < end:
+                break
+            body = buffer[_HEADER:end]
+            del buffer[:end]
+            values.append(pickle.loads(body))
+        return values

@@ -1,0 +1,150 @@
+"""A worker process from start to exit: load the program, run each launch, say how it ended."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+from trialhead._model.specs import Cause
+from trialhead._worker import frozen, payload, preload, process_setup, session
+from trialhead._worker import messages as m
+from trialhead._worker.failures import describe_error, storage_facts
+from trialhead._worker.link import Link
+from trialhead._worker.metrics import Capture
+from trialhead._worker.session import Dismissed, Session
+from trialhead._worker.workspace import Workspace
+
+
+class Program(Protocol):
+    def run(self, session: Session, arguments: Any) -> Any:
+        """Calls `session.ready()`, then the user's code. May be called again in a reused worker."""
+
+    def close(self) -> None:
+        """The process is about to end."""
+
+
+def serve(connection_fd: int, payload_fd: int) -> NoReturn:
+    try:
+        _Worker(Link(socket.socket(fileno=connection_fd)), payload_fd).serve()
+        status = 0
+    except Dismissed:
+        status = 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    atexit._run_exitfuncs()
+    _flush_output()
+    os._exit(status)  # Tearing down the interpreter would take longer than most of a short trial.
+
+
+class _Worker:
+    def __init__(self, link: Link, payload_fd: int) -> None:
+        self._link, self._payload_fd = link, payload_fd
+        self._program: Program | None = None
+        self._session: Session | None = None
+        self._modules_known = len(sys.modules)
+        self._pid = os.getpid()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = self._breakpoint
+
+    def serve(self) -> None:
+        try:
+            while (launch := self._link.next_notice()) is not None:
+                if isinstance(launch, m.Errand):
+                    from trialhead._worker import errands
+
+                    errands.run(self._link, self._payload_fd, launch)
+                    break
+                finished = self._attempt(launch)
+                _flush_output()
+                self._link.tell(finished)
+                if finished.failure or not launch.reusable:
+                    break
+        finally:
+            if self._program:
+                self._program.close()
+
+    def _attempt(self, launch: m.Launch) -> m.Finished:
+        capture = Capture()
+        self._session = None
+        try:
+            returned = self._run(launch)
+            wanted = returned is not None and launch.ranks.world_rank == 0
+            failure, values = None, {"value": capture(returned)} if wanted else None
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                raise  # The trial forked, and this is its child.
+            cause: Cause = "worker" if self._session and self._session.is_ready else "start"
+            facts, values = {"error": capture(error), **storage_facts(error)}, None
+            failure = describe_error(error, cause, launch.ranks.world_rank, launch.launch_dir, facts)
+        finally:
+            session.set_current(None)
+        imported = preload.imported_since(self._modules_known) if failure is None else ()
+        self._modules_known = len(sys.modules)
+        return m.Finished(failure, values, capture.pickles, imported)
+
+    def _run(self, launch: m.Launch) -> Any:
+        os.environ.update(launch.env)
+        frozen.pass_on()
+        process_setup.set_threads(launch.threads)
+        process_setup.prepare_for_ray()
+        storage = pickle.loads(launch.storage)
+        if self._program is None:
+            self._program = payload.load(self._payload_fd)
+        arguments = pickle.loads(launch.arguments)
+        workspace = Workspace(launch, storage)
+        self._session = active = Session(self._link, launch, storage, workspace.path)
+        active.program = self._program
+        if launch.sync_artifacts != "never":
+            active.sync_artifacts = workspace.sync_artifacts
+        if launch.sync_artifacts == "at_checkpoints":
+            active.before_checkpoint = workspace.sync_artifacts
+        session.set_current(active)
+        process_setup.seed_generators(launch.seed)
+        try:
+            return _until_exit(lambda: active.program.run(active, arguments))
+        finally:
+            if launch.sync_artifacts != "never":
+                workspace.sync_artifacts()
+
+    def _on_sigterm(self, signum: int, frame: object) -> None:
+        if os.getpid() != self._pid:  # The trial's own forks must stay easy to terminate.
+            signal.signal(signum, signal.SIG_DFL)
+            os.kill(os.getpid(), signum)
+        if self._session:
+            self._session.dismissed = True
+        raise Terminated("The trial was sent SIGTERM.")
+
+    def _breakpoint(self, *args: Any, **kwargs: Any) -> None:
+        from trialhead._worker import debugger
+
+        debugger.set_trace(self._link, sys._getframe(1))
+
+
+class Terminated(Dismissed):
+    """Unwinds the user's code like `Dismissed`, but is a failure unless the driver sent the signal."""
+
+
+def _until_exit(run: Callable[[], Any]) -> Any:
+    """`sys.exit()` and a dismissal end an attempt cleanly; `sys.exit(1)` doesn't."""
+    try:
+        return run()
+    except SystemExit as stop:
+        if stop.code not in (0, None):
+            raise
+        return None
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,40 @@
+"""The folder that an attempt works in: its own in the run, or a scratch folder where storage is remote."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from trialhead._model import layout
+from trialhead._model.errors import StorageNotSharedError
+from trialhead._storage import Storage
+from trialhead._worker.messages import Launch
+
+
+class Workspace:
+    def __init__(self, launch: Launch, storage: Storage) -> None:
+        self._launch, self._storage = launch, storage
+        self._synced: dict[str, tuple[int, int]] = {}
+        if launch.check_storage and not storage.exists(layout.MARKER):
+            raise StorageNotSharedError(storage.uri, socket.gethostname())
+        root = storage.local_root or os.path.join(os.environ["TRIALHEAD_SCRATCH"], launch.run_name)
+        # A Train job's folder is the run's own, where stray files could be taken for checkpoints.
+        self.path = os.path.join(root, launch.folder or "work")
+        os.makedirs(self.path, exist_ok=True)
+        if launch.change_dir:
+            os.chdir(self.path)
+
+    def sync_artifacts(self) -> None:
+        """Uploads the files that are new or changed since the last time."""
+        if self._storage.local_root is not None:
+            return
+        for folder, _, names in os.walk(self.path):
+            for file in (os.path.join(folder, name) for name in names):
+                try:
+                    status = os.stat(file)
+                except FileNotFoundError:
+                    continue
+                if self._synced.get(file) != (status.st_size, status.st_mtime_ns):
+                    relative = os.path.join(self._launch.folder, os.path.relpath(file, self.path))
+                    self._storage.upload(file, relative)
+                    self._synced[file] = (status.st_size, status.st_mtime_ns)

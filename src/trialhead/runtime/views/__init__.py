@@ -1,5 +1,0 @@
-"""The files that other tools read: views of the journal, written in batches off the loop."""
-
-from trialhead.runtime.views.file_views import FORMATS, FileViews
-
-__all__ = ["FORMATS", "FileViews"]
