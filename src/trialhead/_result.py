@@ -14,8 +14,8 @@ from trialhead._core.score import NAN, rank_of
 from trialhead._core.state import Attempt, Job, StoredCheckpoint
 from trialhead._history import frames
 from trialhead._history.errors import error_of, final_failure
+from trialhead._history.history import History, open_run
 from trialhead._history.ranking import check_mode, name_the_keys
-from trialhead._history.run import RunView, open_run
 from trialhead._history.sweeps import read_each_sweep
 from trialhead._model.errors import NotARunError
 from trialhead._model.layout import sweep_address
@@ -40,7 +40,7 @@ class Result:
 
     _checkpoint_cls: type[Checkpoint] = Checkpoint
     _delimiter = "/"
-    _run: RunView
+    _run: History
     _job: Job
 
     def __init__(
@@ -60,7 +60,7 @@ class Result:
         self.config, self.return_value = (metrics or {}).get("config"), return_value
 
     @classmethod
-    def _of(cls: type[_R], run: RunView, job: Job, checkpoint_cls: type[Checkpoint] = Checkpoint) -> _R:
+    def _of(cls: type[_R], run: History, job: Job, checkpoint_cls: type[Checkpoint] = Checkpoint) -> _R:
         result = cls.__new__(cls)
         result._run, result._job, result._checkpoint_cls = run, job, checkpoint_cls
         result._delimiter = run.state.spec.delimiter
@@ -250,7 +250,7 @@ class Result:
         if "_run" in vars(self) and self._run.objects.secrets:
             hiding = copy.copy(self._run.objects)
             hiding.reveals = False
-            view = RunView(self._run.state, self._run.storage, hiding, driver_alive=self._run.driver_alive)
+            view = History(self._run.state, self._run.storage, hiding, driver_alive=self._run.driver_alive)
             source = self._of(view, self._job, self._checkpoint_cls)
         return {name: getattr(source, name) for name in (*_FIELDS, "_delimiter")}
 
@@ -269,7 +269,7 @@ class Result:
         return "Result(\n" + ",\n".join(lines) + "\n)"
 
 
-def _find_trial(path: str, filesystem: Any, trust: bool, not_a_run: NotARunError) -> tuple[RunView, Job]:
+def _find_trial(path: str, filesystem: Any, trust: bool, not_a_run: NotARunError) -> tuple[History, Job]:
     if filesystem is None and "://" not in path:
         path = os.path.abspath(os.path.expanduser(path))
     path = parent = path.rstrip("/")

@@ -14,7 +14,7 @@ from trialhead import tune
 from trialhead._diagnose import Facts, Rule, diagnose
 from trialhead._diagnose.config_keys import identity_of
 from trialhead._history.ray_import.files import PICKLED, Folder, without_pickles
-from trialhead._history.ray_import.view import RayRunView
+from trialhead._history.ray_import.view import RayHistory
 from trialhead._journal import read_journal
 from trialhead.tune.search.space import describe_space
 
@@ -136,5 +136,5 @@ def test_no_cause_is_made_up_for_a_wait_in_rays_folder(tmp_path):
     run = ScriptedRun(tmp_path)
     run.submit()
     run.close(outcome=None)
-    view = RayRunView(Folder(run.view.storage), list(read_journal(run.view.storage)))
+    view = RayHistory(Folder(run.view.storage), list(read_journal(run.view.storage)))
     assert [view.waiting_for(job) for job in view.jobs()] == ["something that Ray does not record"]

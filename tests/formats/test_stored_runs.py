@@ -2,13 +2,14 @@
 
 import json
 import math
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.formats import workloads
-from trialhead import train, tune
+from trialhead import TrialheadError, train, tune
 from trialhead._cli.app import run
 from trialhead._journal.segments import FORMAT
 
@@ -120,3 +121,16 @@ def test_an_earlier_sweep_goes_on(stored, runs):
     assert not results.errors and [it.metrics["key_length"] for it in results] == [len(workloads.API_KEY)] * 2
     assert [it.config["x"] for it in tune.ResultGrid(tune.ExperimentAnalysis(runs / "reused"))] == [30]
     assert workloads.API_KEY.encode() not in max((runs / "reused/_trialhead/journal").iterdir()).read_bytes()
+
+
+def test_pickles_that_name_moved_modules_load():
+    first = Path(__file__).parent / "v1"
+    error = pickle.loads((first / "train" / "error.pkl").read_bytes())
+    assert isinstance(error, ValueError) and "the disk hiccuped" in str(error)
+    # Objects of ours that a config, a report or an error may hold.
+    ours = pickle.loads((first / "pickles" / "ours.pkl").read_bytes())
+    result = ours["result"]
+    assert (repr(result.metrics["thing"]), result.stop_reason.kind) == ("Thing()", "finished")
+    paths = [it.path for it in (result.checkpoint, ours["local"], ours["stored"], ours["remote"])]
+    assert paths == ["/mnt/runs/a", "/mnt/runs/b", "/mnt/runs/c", "bucket/runs/d"]
+    assert all(isinstance(it, TrialheadError) and str(it) for it in ours["errors"])

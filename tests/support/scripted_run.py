@@ -4,7 +4,7 @@ import time
 
 from trialhead._core import fold
 from trialhead._core.state import RunState
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
@@ -32,7 +32,7 @@ class ScriptedRun:
     def __init__(self, where, metric=None, mode="min", kind="tune", journal=True, **spec):
         storage = where if isinstance(where, Storage) else open_storage(where)
         self.state = RunState()
-        self.view = RunView(self.state, storage, Objects(storage))
+        self.view = History(self.state, storage, Objects(storage))
         self.observers = []
         self._journal = JournalWriter(storage) if journal else None
         if journal:

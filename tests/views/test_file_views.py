@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import csv_rows, json_rows, scalars, tensorboard_events, written
 from trialhead._exporters import FORMATS, FileViews, mirror
-from trialhead._history import RunView, logs
+from trialhead._history import History, logs
 from trialhead._journal.objects import Objects
 from trialhead._storage import open_storage
 
@@ -25,7 +25,7 @@ def watched(where, formats=FORMATS, log_to_file=None, **settings):
 
 
 def restore(run, log_to_file=None):
-    run.view = RunView(run.state, run.view.storage, Objects(run.view.storage))
+    run.view = History(run.state, run.view.storage, Objects(run.view.storage))
     run.start_driver()
     run.observers[:] = [FileViews(run.view, FORMATS, log_to_file)]
     return run.observers[0]

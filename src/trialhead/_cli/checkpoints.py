@@ -10,7 +10,7 @@ import typer
 from trialhead._cli.common import JsonOption, RunArgument, print_json, read_run
 
 if TYPE_CHECKING:
-    from trialhead._history import RunView
+    from trialhead._history import History
     from trialhead._history.ledger import LedgerEntry
 
 
@@ -30,7 +30,7 @@ def checkpoints(
         _show(view, entries, verify)
 
 
-def _as_data(run: RunView, entry: LedgerEntry) -> dict[str, Any]:
+def _as_data(run: History, entry: LedgerEntry) -> dict[str, Any]:
     stored = entry.checkpoint
     rule = stored.reason if entry.state == "deleted" else None
     return {
@@ -51,7 +51,7 @@ def _as_data(run: RunView, entry: LedgerEntry) -> dict[str, Any]:
     }
 
 
-def _show(run: RunView, entries: list[LedgerEntry], verified: bool) -> None:
+def _show(run: History, entries: list[LedgerEntry], verified: bool) -> None:
     from trialhead._model.units import count_of, format_bytes
     from trialhead._present.text import align, one_line
 

@@ -11,7 +11,7 @@ from trialhead._model.errors import NotARunError, TrialheadError
 
 if TYPE_CHECKING:
     from trialhead._core.state import Job
-    from trialhead._history import RunView
+    from trialhead._history import History
 
 RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="The run's folder or URI: storage_path/name.")
@@ -29,7 +29,7 @@ def complain(message: str) -> None:
     print("trialhead:", one_line(" ".join(line.strip() for line in message.splitlines())), file=sys.stderr)
 
 
-def read_run(path: str, tolerant: bool = False, from_ray: bool = False, quiet: bool = False) -> RunView:
+def read_run(path: str, tolerant: bool = False, from_ray: bool = False, quiet: bool = False) -> History:
     """`from_ray` also takes a folder that Ray wrote.
 
     Unless `quiet`, the reader's notices go to stderr, so that stdout holds only the answer.
@@ -63,7 +63,7 @@ def say_no_run(error: NotARunError) -> str:
     return f"Ray wrote this folder, so only `why` and `status` can read it: {command('why', error.path)}"
 
 
-def title_of(run: RunView) -> str:
+def title_of(run: History) -> str:
     """As in "example: finished, 0.2 s"."""
     import time
 
@@ -79,7 +79,7 @@ def title_of(run: RunView) -> str:
     return f"{name}{' (Ray Tune)' * (run.written_by == 'Ray')}: {run.standing}, {elapsed}"
 
 
-def find_job(run: RunView, wanted: str) -> Job:
+def find_job(run: History, wanted: str) -> Job:
     """By id, name or folder; else by its number from 0; else by a part of its name that no other has."""
     jobs = list(run.state.jobs.values())
     name = wanted.rstrip("/").rpartition("/")[2]

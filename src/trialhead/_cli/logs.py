@@ -12,7 +12,7 @@ from trialhead._cli.common import RunArgument, complain, find_job, read_run
 
 if TYPE_CHECKING:
     from trialhead._core.state import Job
-    from trialhead._history import RunView
+    from trialhead._history import History
 
 
 def logs(
@@ -34,7 +34,7 @@ def logs(
         complain("Nothing was printed, and nothing failed.")
 
 
-def _sections(run: RunView, job: Job, tail: int | None) -> Iterator[tuple[str, str]]:
+def _sections(run: History, job: Job, tail: int | None) -> Iterator[tuple[str, str]]:
     from trialhead._history.logs import ranks_of, read_log
     from trialhead._present.tables import label_of
     from trialhead._present.text import output_line, printable

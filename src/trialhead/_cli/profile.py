@@ -14,7 +14,7 @@ from trialhead._cli.common import BadInputError, JsonOption, RunArgument, find_j
 if TYPE_CHECKING:
     from trialhead._cli.stacks import Frame, Sampled, Stack
     from trialhead._core.state import Job
-    from trialhead._history import RunView
+    from trialhead._history import History
     from trialhead._model.events import WorkerReady
 
 MAX_LINES = 8
@@ -63,7 +63,7 @@ def profile(
     print("\n\n".join("\n".join(map(one_line, block)) for block in blocks))
 
 
-def _live_job(run: RunView, trial: str | None) -> Job:
+def _live_job(run: History, trial: str | None) -> Job:
     from trialhead._present.tables import label_of, state_word
 
     job = None if trial is None else find_job(run, trial)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 
 import trialhead
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._journal.lease import latest_claim
 from trialhead._model import events as ev
 from trialhead._model.errors import MissingExtraError
@@ -55,7 +55,7 @@ class Sampled(NamedTuple):
     problem: str | None = None
 
 
-def sample(run: RunView, workers: list[ev.WorkerReady], seconds: int) -> list[Sampled]:
+def sample(run: History, workers: list[ev.WorkerReady], seconds: int) -> list[Sampled]:
     """All at once, so that the ranks' stacks are of the same moments."""
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     if (program := shutil.which("py-spy", path=search)) is None:

@@ -11,7 +11,7 @@ from trialhead._cli.common import JsonOption, RunArgument, complain, print_json,
 
 if TYPE_CHECKING:
     from trialhead._core.state import Job
-    from trialhead._history import RunView
+    from trialhead._history import History
     from trialhead._history.leaderboard import Leaderboard
     from trialhead._present.tables import Table
 
@@ -42,7 +42,7 @@ def status(
         complain(problem)
 
 
-def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
+def _as_data(run: History, board: Leaderboard) -> dict[str, Any]:
     from msgspec import structs
 
     from trialhead._core.rows import last_result_of
@@ -84,7 +84,7 @@ def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
     }
 
 
-def _show(run: RunView, board: Leaderboard, limit: int) -> None:
+def _show(run: History, board: Leaderboard, limit: int) -> None:
     from trialhead._present.progress.screens import Screen, is_terminal
     from trialhead._present.progress.terminal import TerminalScreen
     from trialhead._present.summary import facts_of
@@ -102,7 +102,7 @@ def _show(run: RunView, board: Leaderboard, limit: int) -> None:
     screen.conclude(title_of(run), _table(run, board, limit), facts)
 
 
-def _origin(run: RunView, board: Leaderboard) -> list[tuple[str, str]]:
+def _origin(run: History, board: Leaderboard) -> list[tuple[str, str]]:
     """Of the latest `fit()`. The JSON has every one."""
     import shlex
 
@@ -132,7 +132,7 @@ def _origin(run: RunView, board: Leaderboard) -> list[tuple[str, str]]:
     return [(label, one_line(text, 400)) for label, text in facts]
 
 
-def _table(run: RunView, board: Leaderboard, limit: int) -> Table | None:
+def _table(run: History, board: Leaderboard, limit: int) -> Table | None:
     from trialhead._present import tables
     from trialhead._present.text import one_line
 
@@ -152,7 +152,7 @@ def _table(run: RunView, board: Leaderboard, limit: int) -> Table | None:
     return table
 
 
-def _waits(run: RunView) -> list[tuple[str, str]]:
+def _waits(run: History) -> list[tuple[str, str]]:
     from trialhead._present.tables import label_of
     from trialhead._present.text import one_line
 

@@ -131,7 +131,7 @@ def _plugin_saved(state: RunState, event: ev.PluginSaved) -> None:
 def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
     job = Job(
         event.job,
-        len(state.jobs),
+        state.jobs_made,
         event.name,
         event.folder,
         event.tag,
@@ -143,6 +143,7 @@ def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
         suggestion=event.suggestion,
     )
     state.jobs[job.id] = state.pending[job.id] = job
+    state.jobs_made += 1
     state.counts["PENDING"] = state.counts.get("PENDING", 0) + 1
 
 
@@ -292,6 +293,7 @@ def _checkpoint_begun(state: RunState, event: ev.CheckpointBegun) -> None:
         event.checkpoint, event.job, event.path, event.t, event.by_user
     )
     state.jobs[event.job].checkpoints_begun += 1
+    state.checkpoints_made += 1
 
 
 @_on(ev.CheckpointCommitted)

@@ -106,6 +106,15 @@ class Job(Struct, gc=False):
         return self.status in ("TERMINATED", "ERROR")
 
     @property
+    def row_count(self) -> int:
+        return len(self.rows)
+
+    @property
+    def last_row(self) -> Row:
+        """Only if it has reported."""
+        return self.rows[-1]
+
+    @property
     def result_config(self) -> Values:
         """The config that made its latest report. A resume or a scheduler may have given it another since."""
         return self.rows[-1].config if self.rows else self.config
@@ -143,6 +152,8 @@ class RunState(Struct):
     paused: dict[str, Job] = {}
     live: dict[str, Job] = {}  # With an attempt whose workers may still exist.
     counts: dict[str, int] = {}  # Jobs by status.
+    jobs_made: int = 0
+    checkpoints_made: int = 0
 
     @property
     def kind(self) -> ev.RunKind:

@@ -11,7 +11,7 @@ from trialhead._core.rows import FILLED_IN_KEYS
 from trialhead._core.state import Job, RunState
 from trialhead._diagnose.gather import gather
 from trialhead._diagnose.timing import clock
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._history.cut_off import unwritten_events
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._history.sweeps import check_sweep_exists, locate_sweep
@@ -38,7 +38,7 @@ class FollowedRun:
         self.epoch = secrets.token_hex(4)  # What a page has from another epoch no longer stands.
         self.state = RunState(only_sweep=self._sweep)
         objects = Objects(self.storage, self._reader.secrets, trusted=False, reveals=False)
-        self.view = RunView(self.state, self.storage, objects)
+        self.view = History(self.state, self.storage, objects)
         self.board = Leaderboard(self.state)
         self.metrics: dict[str, None] = {}  # The numeric ones, in the order of their first report.
         self.with_episodes: dict[str, None] = {}  # Ids of the jobs that report sample episodes.

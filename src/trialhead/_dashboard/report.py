@@ -12,8 +12,8 @@ from trialhead._dashboard import page
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels import PANELS, NotFoundError
 from trialhead._dashboard.panels.common import notable_jobs
-from trialhead._driver.deaths import LAST_OUTPUT
 from trialhead._history.logs import ranks_of
+from trialhead._model.specs import LAST_OUTPUT
 from trialhead._present.text import one_line
 
 MAX_TRIALS = 100

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trialhead._core.state import Job, RunState
-from trialhead._diagnose.trials import chosen, is_number, thinned
+from trialhead._diagnose.trials import chosen, thinned
 from trialhead._diagnose.wording import value
+from trialhead._model.values import is_number
 
 MAX_CHANCE = 0.1  # That some key would split the trials so cleanly by luck.
 

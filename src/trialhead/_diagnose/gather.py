@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from trialhead._diagnose import Facts, LostCheckpoint
-from trialhead._history.run import RunView
+from trialhead._history.history import History
 
 
-def gather(run: RunView, check_storage: bool = True) -> Facts:
+def gather(run: History, check_storage: bool = True) -> Facts:
     """Without `check_storage` this does no I/O."""
     lost = []
     if check_storage and run.state.checkpoints and run.written_by == "trialhead":

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from trialhead._core.state import Job, Row, RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import ids, is_number, thinned
+from trialhead._diagnose.trials import ids, thinned
+from trialhead._model.values import is_number
 
 WINDOW = 10
 MIN_STEPS = 3

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trialhead._core.rows import FILLED_IN_KEYS
 from trialhead._core.score import score
 from trialhead._core.state import Job, RunState
 from trialhead._model import events as ev
 from trialhead._model.specs import Objective
-from trialhead._model.values import Values, flatten
+from trialhead._model.values import Values, flatten, is_number
 
 _T = TypeVar("_T")
 MAX_SAMPLE = 500  # More would cost time, and change no verdict.
@@ -44,10 +44,6 @@ def chosen(state: RunState, job: Job) -> Values:
 
 def ids(jobs: Iterable[Job]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(job.id for job in jobs))
-
-
-def is_number(item: Any) -> bool:
-    return type(item) is int or (type(item) is float and math.isfinite(item))
 
 
 def search_facts(state: RunState) -> Values:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import signal
 
 from trialhead._engines.protocol import Exit
-from trialhead._model.specs import Cause, Failure
+from trialhead._model.specs import LAST_OUTPUT, Cause, Failure
 
-LAST_OUTPUT = "Its last output on stderr:"
 _HINTS = {
     signal.SIGSEGV: "That is a crash in native code. Set PYTHONFAULTHANDLER=1 to see where it happens.",
     signal.SIGBUS: "That often means /dev/shm is full. Give it more room, or use fewer data loader workers.",

@@ -13,7 +13,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from trialhead._core import fold
 from trialhead._driver import init
 from trialhead._driver.attempts import Attempts
 from trialhead._driver.console import Console
@@ -106,7 +105,7 @@ class Driver:
     def replay(self, kind: ev.RunKind, observe: Callable[[ev.Event], None] | None = None) -> None:
         history, state = self.run.journal.history(), self.run.state
         for event in history:
-            fold.apply(state, event)
+            self.run.view.apply(event)
             if observe:
                 observe(event)
         self._journal_notices = list(history.notices)
@@ -229,6 +228,7 @@ class Driver:
             going = services.policy.advance()
             self._attempts.admit()
         run.flush()
+        run.view.settle()
         return going or bool(services.gangs)
 
     def _let_jobs_save(self, signal_name: str) -> None:

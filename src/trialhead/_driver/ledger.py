@@ -290,7 +290,7 @@ class Ledger:
         return [self._state.checkpoints[number] for number in job.checkpoints]
 
     def _record_intent(self, job: Job, path: str, by_user: bool) -> StoredCheckpoint:
-        number = len(self._state.checkpoints)
+        number = self._state.checkpoints_made
         self._run.record(ev.CheckpointBegun(time.time(), number, job.id, path, by_user))
         return self._state.checkpoints[number]
 
@@ -307,7 +307,7 @@ class Ledger:
             c.path.startswith(f"{path}/") for c in (*in_use, *present)
         ):
             return path
-        return self._numbered(f"{path}.", len(self._state.checkpoints))
+        return self._numbered(f"{path}.", self._state.checkpoints_made)
 
     def _numbered(self, stem: str, number: int) -> str:
         while f"{stem}{number}" in self._state.found_folders:

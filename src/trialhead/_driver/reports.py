@@ -161,7 +161,7 @@ class Reports:
         try:
             self._run.record(row)
         except ValueError as error:
-            if self._job.rows and self._job.rows[-1].report is row:
+            if self._job.row_count and self._job.last_row.report is row:
                 raise  # It was recorded, and this comes from whoever heard of it.
             self._refuse(report, f"The report was refused. {error}")
             return False

@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trialhead._core import fold
 from trialhead._core.state import RunState
 from trialhead._driver.background import Background
 from trialhead._driver.init import current_settings
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._journal.secrets import without_secrets
@@ -27,7 +26,7 @@ class Run:
         self.state = RunState()
         self.storage, self.objects, self.journal, self.reactor = storage, objects, journal, reactor
         objects.hide(current_settings().env)  # Output and errors may quote the workers' variables.
-        self.view = RunView(self.state, storage, objects)
+        self.view = History(self.state, storage, objects)
         self.background = Background(reactor, "trialhead-storage")
         self.observers: list[Callable[[ev.Event], None]] = []
         self.write_files: Callable[[], None] = lambda: None  # Result files otherwise lag the journal.
@@ -38,7 +37,7 @@ class Run:
     def record(self, event: ev.Event) -> None:
         event = without_secrets(event, self.objects.secrets)
         self.journal.append(event)
-        fold.apply(self.state, event)
+        self.view.apply(event)
         if type(event) not in _ROUTINE:
             self.changed = True
         for observe in self.observers:

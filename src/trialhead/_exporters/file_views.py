@@ -12,7 +12,7 @@ from trialhead._core.state import Job
 from trialhead._exporters.files import append_to, write_to
 from trialhead._exporters.job_files import Change, JobFiles
 from trialhead._exporters.mirror import Mirror
-from trialhead._history import RunView, logs
+from trialhead._history import History, logs
 from trialhead._model import events as ev
 
 FORMATS = ("json", "csv", "tensorboard")
@@ -33,7 +33,7 @@ class FileViews:
 
     def __init__(
         self,
-        run: RunView,
+        run: History,
         formats: Collection[str],
         log_to_file: tuple[str, str] | None,
         is_ours: Callable[[], bool] = lambda: True,

@@ -15,7 +15,7 @@ from trialhead._core.state import Attempt, Job, Row
 from trialhead._exporters.files import has_contents, write_to
 from trialhead._exporters.rows import CsvTable, JsonLines, write_params_json
 from trialhead._exporters.tensorboard import EventFile
-from trialhead._history import RunView, error_of
+from trialhead._history import History, error_of
 from trialhead._history.errors import final_failure
 from trialhead._journal.objects import try_pickle
 from trialhead._model.specs import Failure
@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
 
 class JobFiles:
-    def __init__(self, run: RunView, job: Job, root: str, formats: Collection[str], restored: bool) -> None:
+    def __init__(self, run: History, job: Job, root: str, formats: Collection[str], restored: bool) -> None:
         self.job, self._run, self._restored = job, run, restored
         self._folder = folder = f"{root}/{job.folder}" if job.folder else root
         delimiter = run.state.spec.delimiter
@@ -105,7 +105,7 @@ class JobFiles:
         self._plotted = rows[-1] if rows else self._plotted
 
 
-def write_params_pickle(run: RunView, folder: str, config: Values) -> None:
+def write_params_pickle(run: History, folder: str, config: Values) -> None:
     plain = all(type(value) in SCALARS and type(key) is str for key, value in config.items())
     pickled = pickle.dumps(config) if plain else try_pickle(run.objects.revive_shown(config))
     if pickled is not None and not run.objects.secrets.occur_in(pickled):

@@ -1,6 +1,6 @@
 """Opens a run, live or finished, and says what came of it."""
 
 from trialhead._history.errors import TrialError, error_of
-from trialhead._history.run import RunView, open_run
+from trialhead._history.history import History, open_run
 
-__all__ = ["RunView", "TrialError", "error_of", "open_run"]
+__all__ = ["History", "TrialError", "error_of", "open_run"]

@@ -16,7 +16,7 @@ from trialhead._model.specs import Failure
 
 if TYPE_CHECKING:
     from trialhead._core.state import Job
-    from trialhead._history.run import RunView
+    from trialhead._history.history import History
 
 
 class TrialError(TrialheadError):
@@ -41,7 +41,7 @@ class TrialError(TrialheadError):
         return _unpickle, (failure, None if cause is None else try_pickle(cause))
 
 
-def error_of(run: RunView, failure: Failure) -> Exception:
+def error_of(run: History, failure: Failure) -> Exception:
     """This may unpickle, but it never imports a module on the journal's word."""
     return _build(failure, run.objects.revive(failure.facts.get("error")))
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from trialhead._core.rows import result_of
 from trialhead._core.state import Job, Row
-from trialhead._history.run import RunView
+from trialhead._history.history import History
 from trialhead._model.values import Values, flatten
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def flat_result(run: RunView, job: Job, row: Row) -> dict[Any, Any]:
+def flat_result(run: History, job: Job, row: Row) -> dict[Any, Any]:
     return flat(run, result_of(run.state, job, row))
 
 
-def flat(run: RunView, values: Values) -> dict[Any, Any]:
+def flat(run: History, values: Values) -> dict[Any, Any]:
     return flatten(run.objects.revive_shown(values), run.state.spec.delimiter)
 
 
@@ -28,11 +28,11 @@ def frame_of(records: Iterable[dict[Any, Any]]) -> DataFrame:
     return pandas.DataFrame(list(records))
 
 
-def history(run: RunView, job: Job) -> DataFrame:
+def history(run: History, job: Job) -> DataFrame:
     return frame_of(flat_result(run, job, row) for row in job.rows)
 
 
-def history_by_rank(run: RunView, job: Job) -> DataFrame:
+def history_by_rank(run: History, job: Job) -> DataFrame:
     """One row for each report of each rank. A user's own `rank` or `report` key wins over ours."""
     return frame_of(
         {"report": row.report.iteration, "rank": rank, **flat(run, metrics)}

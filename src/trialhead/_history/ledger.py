@@ -11,7 +11,7 @@ from trialhead._checkpoints import verify
 from trialhead._checkpoints.manifest import Fault
 from trialhead._checkpoints.removal import removal_progress
 from trialhead._core.state import StoredCheckpoint
-from trialhead._history.run import RunView
+from trialhead._history.history import History
 from trialhead._history.sweeps import read_each_sweep
 from trialhead._model.errors import TrialheadError
 from trialhead._model.units import format_moment
@@ -27,7 +27,7 @@ class LedgerEntry(Struct, frozen=True):
     unconfirmed: bool = False  # We had begun to delete it, and something else may have done the rest.
 
 
-def check_checkpoints(run: RunView, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
+def check_checkpoints(run: History, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
     """Oldest first. Compares sizes, or with `digests` reads every file. An unfinished upload is left out.
 
     `earlier_sweeps` adds those of the other sweeps of its name, unless the run was opened as one sweep.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trialhead._core.state import Job
-from trialhead._history.run import RunView
+from trialhead._history.history import History
 from trialhead._model import layout
 
 PART_BYTES = 10_000_000  # A worker keeps its current part and the one before.
@@ -19,7 +19,7 @@ def ranks_of(job: Job) -> range:
     return range(max((max(attempt.workers, default=0) + 1 for attempt in job.attempts), default=0))
 
 
-def read_log(run: RunView, job: Job, rank: int) -> bytes:
+def read_log(run: History, job: Job, rank: int) -> bytes:
     path, parts = log_path(job.id, rank), []
     for part in (path, path + EARLIER_PART):
         try:

@@ -12,6 +12,7 @@ Mode = Literal["min", "max"]
 Severity = Literal["error", "warning", "info"]
 Cause = Literal["worker", "controller", "preemption", "memory", "timeout", "start", "mismatch"]
 Budget = Literal["worker", "controller", "preemption"]
+LAST_OUTPUT = "Its last output on stderr:"  # In a failure's hint, before what the worker printed.
 
 
 class Objective(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -71,6 +72,11 @@ def lookup(tree: Mapping[Any, Any], key: str, delimiter: str = "/") -> Any:
 def as_number(value: Any) -> float | None:
     """The value, if it can be ranked. NaN can't."""
     return value if isinstance(value, (int, float)) and value == value else None
+
+
+def is_number(item: Any) -> bool:
+    """A finite one, and no boolean."""
+    return type(item) is int or (type(item) is float and math.isfinite(item))
 
 
 def are_same(one: Any, other: Any) -> bool:

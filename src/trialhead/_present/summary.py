@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from trialhead._core.state import Job, RunState
 from trialhead._history.errors import final_failure
+from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._history.ranking import why_no_best
-from trialhead._history.run import RunView
 from trialhead._model.specs import Reason
 from trialhead._model.units import count_of
 from trialhead._present.tables import label_of, reported_values, state_word
@@ -23,7 +23,7 @@ Fact = tuple[str, str]
 """A label, and text that is safe to print."""
 
 
-def tally(run: RunView) -> str:
+def tally(run: History) -> str:
     """As in "12 trials: 3 finished, 8 stopped early, 1 failed"."""
     counts = Counter(map(state_word, run.jobs()))
     said = {"stopped": "stopped early", "waiting": "waiting" if run.outcome == "running" else "unfinished"}
@@ -40,7 +40,7 @@ def best_text(state: RunState, board: Leaderboard, job: Job) -> str:
     return f"{value}{where} trial {label_of(job)}" + ", which failed" * (not standing.did_not_fail)
 
 
-def facts_of(run: RunView, board: Leaderboard, more: Sequence[Fact] = ()) -> list[Fact]:
+def facts_of(run: History, board: Leaderboard, more: Sequence[Fact] = ()) -> list[Fact]:
     state = run.state
     facts = _training_facts(run) if state.kind == "train" else _sweep_facts(run, board)
     facts += more
@@ -59,7 +59,7 @@ def fact_lines(facts: list[Fact]) -> list[tuple[str, str]]:
     return [(f"{label:<{width}}", text.replace("\n", "\n" + " " * width)) for label, text in facts]
 
 
-def _sweep_facts(run: RunView, board: Leaderboard) -> list[Fact]:
+def _sweep_facts(run: History, board: Leaderboard) -> list[Fact]:
     state, facts = run.state, [("Trials", tally(run))]
     if state.search_ended is not None:
         facts.append(("Search", _why_search_ended(state, state.search_ended)))
@@ -82,7 +82,7 @@ def _why_search_ended(state: RunState, reason: Reason) -> str:
     return f"{share} ran: {printable(reason.message)}"
 
 
-def _training_facts(run: RunView) -> list[Fact]:
+def _training_facts(run: History) -> list[Fact]:
     state, facts = run.state, []
     for job in state.jobs.values():
         if job.rows:
@@ -96,7 +96,7 @@ def _training_facts(run: RunView) -> list[Fact]:
     return facts
 
 
-def _error_groups(run: RunView) -> list[str]:
+def _error_groups(run: History) -> list[str]:
     if not run.state.counts.get("ERROR"):
         return []
     groups: dict[tuple[str, ...], tuple[str, list[Job]]] = {}

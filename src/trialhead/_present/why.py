@@ -16,7 +16,7 @@ from trialhead._diagnose import Finding, diagnose
 from trialhead._diagnose.gather import gather
 from trialhead._diagnose.trials import thinned
 from trialhead._diagnose.wording import listing
-from trialhead._history.run import RunView
+from trialhead._history.history import History
 from trialhead._model.specs import Mode, Objective
 from trialhead._model.units import count_of
 from trialhead._model.values import flatten
@@ -38,12 +38,12 @@ class Findings(list[Finding]):
         printer.text(repr(self))
 
 
-def why(run: RunView, check_storage: bool = True) -> Findings:
+def why(run: History, check_storage: bool = True) -> Findings:
     """The run's findings, worst first. `check_storage` looks for every checkpoint that should exist."""
     return Findings(diagnose(run.state, gather(run, check_storage), time.time()))
 
 
-def judge_by(run: RunView, metric: str | None, mode: Mode | None) -> None:
+def judge_by(run: History, metric: str | None, mode: Mode | None) -> None:
     """Replaces the objective in this view of the run. What is left out stays as it is."""
     state, own = run.state, run.state.spec.objective
     metric = metric or (own.metric if own else state.spec.metric)

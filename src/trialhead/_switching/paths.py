@@ -1,4 +1,4 @@
-"""Makes Ray's deep import paths work from one table, rather than from sixty files of one line."""
+"""Makes Ray's deep import paths work from one table, and the paths that stored pickles name."""
 
 from __future__ import annotations
 
@@ -12,6 +12,17 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import ModuleType
     from typing import Any
+
+# Modules that pickles in stored runs name, such as error.pkl, and where their classes are now.
+MOVED = {
+    **{name: f"_{name}" for name in ("checkpoints", "checkpoints.checkpoint", "journal", "journal.errors")},
+    **{name: f"_{name}" for name in ("model", "model.errors", "model.specs", "model.values", "storage")},
+    **{f"storage.{name}": f"_storage.{name}" for name in ("address", "bucket", "client", "errors")},
+    **{f"storage.{name}": f"_storage.{name}" for name in ("filesystems", "local")},
+    "results": "_history",
+    "results.errors": "_history.errors",
+    "results.result": "_result",
+}
 
 
 def not_ours(name: str) -> str:
@@ -32,6 +43,8 @@ class RayPaths:
             inner in RAY_CORE
         ):  # `from trialhead import x` drops the text of an AttributeError, and comes here.
             raise ImportError(not_ours(inner), name=name)
+        if inner in MOVED:
+            return ModuleSpec(name, _Moved(MOVED[inner]), is_package=True)  # type: ignore[arg-type]
         if inner not in PATHS:
             return None
         spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
@@ -39,6 +52,19 @@ class RayPaths:
         if spec.submodule_search_locations is None and any(key.startswith(f"{inner}.") for key in PATHS):
             spec.submodule_search_locations = []
         return spec
+
+
+class _Moved:
+    """Stands in for a module that a stored pickle names."""
+
+    def __init__(self, now: str) -> None:
+        self._now = f"trialhead.{now}"
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: getattr(importlib.import_module(self._now), name)
 
 
 class _Loader:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, overload
 
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._result import Result
 from trialhead.tune.analysis import ExperimentAnalysis
 
@@ -22,8 +22,8 @@ _SHOWN_IN_REPR = 10
 class ResultGrid:
     """One `Result` for each trial, in the order in which the trials were made."""
 
-    def __init__(self, experiment_analysis: ExperimentAnalysis | RunView) -> None:
-        if isinstance(experiment_analysis, RunView):
+    def __init__(self, experiment_analysis: ExperimentAnalysis | History) -> None:
+        if isinstance(experiment_analysis, History):
             experiment_analysis = ExperimentAnalysis._of(experiment_analysis)
         if not isinstance(experiment_analysis, ExperimentAnalysis):
             raise TypeError(

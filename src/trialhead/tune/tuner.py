@@ -11,7 +11,7 @@ from trialhead.tune._sweep.arguments import Sweep, checked_trainable
 from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig, as_run_config
 
 if TYPE_CHECKING:
-    from trialhead._history import RunView
+    from trialhead._history import History
     from trialhead.tune.result_grid import ResultGrid
 
 
@@ -45,7 +45,7 @@ class Tuner:
             tune_config,
             None if run_config is None else as_run_config(run_config),
         )
-        self._run: RunView | None = None
+        self._run: History | None = None
 
     @classmethod
     def restore(

@@ -23,14 +23,13 @@ from trialhead._diagnose.trials import (
     chosen,
     completed,
     configs_changed,
-    is_number,
     scored,
     search_facts,
     thinned,
 )
 from trialhead._model.metric_names import usual_mode
 from trialhead._model.specs import Objective
-from trialhead._model.values import Values
+from trialhead._model.values import Values, is_number
 
 CODE = "optimum-at-boundary"
 MIN_TRIALS = 10

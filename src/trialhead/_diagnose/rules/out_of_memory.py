@@ -12,10 +12,11 @@ from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.failures import Failed, by_cause, failed, jobs_of, type_names
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.stats import rank_correlation
-from trialhead._diagnose.trials import chosen, completed, ids, is_number, notes, thinned
+from trialhead._diagnose.trials import chosen, completed, ids, notes, thinned
 from trialhead._model.resources import total
 from trialhead._model.specs import Severity
 from trialhead._model.units import count_of, format_bytes
+from trialhead._model.values import is_number
 
 CODE = "out-of-memory"
 HEADROOM = 1.15

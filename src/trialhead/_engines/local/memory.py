@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 
 from trialhead._engines.protocol import MemoryReading
 from trialhead._model.resources import ProcessMemory
-from trialhead._os import cgroups
-from trialhead._os import process_trees as procs
+from trialhead._os import cgroups, process_trees
 
 INTERVAL_S = 0.2
 SPARE_SHARE = 0.05  # Act while this much is left: the kernel's killer would pick for us, and say nothing.
@@ -49,7 +48,9 @@ class MemoryMonitor:
 
         known, self._exact = ({} if afresh else self._exact), {}
         workers = {
-            worker: tuple(filter(None, (self._measure(member, known) for member in procs.tree_of(pid))))
+            worker: tuple(
+                filter(None, (self._measure(member, known) for member in process_trees.tree_of(pid)))
+            )
             for worker, pid in dict(self._pids).items()
         }
         machine = psutil.virtual_memory()

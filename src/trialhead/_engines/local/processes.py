@@ -14,8 +14,7 @@ from trialhead._engines.local.connection import Connection
 from trialhead._engines.local.memory import SPARE_SHARE, MemoryMonitor
 from trialhead._engines.local.template import Recipe, Template
 from trialhead._engines.protocol import Exit, Listener, MemoryReading
-from trialhead._os import cgroups, open_files
-from trialhead._os import process_trees as procs
+from trialhead._os import cgroups, open_files, process_trees
 from trialhead._os.reactor import Reactor
 from trialhead._worker.payload import Payload
 
@@ -131,7 +130,7 @@ class Processes:
         assert self._template is not None
         self._reactor.unwatch(self._template.fileno())
         for pid in self._pids.values():  # Their subreaper is gone, so we clean up as best we can.
-            for member in procs.tree_of(pid):
+            for member in process_trees.tree_of(pid):
                 with contextlib.suppress(OSError):
                     os.kill(member, signal.SIGKILL)
             with contextlib.suppress(OSError):

@@ -24,8 +24,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from trialhead._os import process_trees as procs
-from trialhead._os import reaping as kinship
+from trialhead._os import process_trees, reaping
 from trialhead._worker import frozen
 from trialhead._worker import main as worker_main
 from trialhead._worker.frames import Unpacker, pack
@@ -72,7 +71,7 @@ class Template:
         for pid in list(self._workers) if even_workers else ():
             _kill_group(pid)
             del self._workers[pid]
-        while orphans := procs.orphans_of_this_process(self._workers):
+        while orphans := process_trees.orphans_of_this_process(self._workers):
             for pid in orphans:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
@@ -120,8 +119,8 @@ class Template:
     def _become_worker(self, connection: int, payload: int, stdout: int, stderr: int) -> NoReturn:
         try:
             os.setsid()
-            kinship.die_with_parent()
-            kinship.adopt_orphans()
+            reaping.die_with_parent()
+            reaping.adopt_orphans()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.dup2(stdout, 1)
@@ -147,7 +146,7 @@ class Template:
 
     def _signal(self, worker: int, signum: int) -> None:
         for pid in (pid for pid, known in self._workers.items() if known == worker):
-            if signum in (signal.SIGTERM, signal.SIGKILL) and not procs.is_exiting(pid):
+            if signum in (signal.SIGTERM, signal.SIGKILL) and not process_trees.is_exiting(pid):
                 self._signalled.add(pid)
             os.kill(pid, signum)
 
@@ -194,7 +193,7 @@ def spawned() -> NoReturn:
 
 
 def main(driver_fd: int, user_env: dict[str, str | None], forks: bool) -> NoReturn:
-    kinship.adopt_orphans()
+    reaping.adopt_orphans()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # If the kernel must kill, let it be a trial and not the driver.
     _line_buffer_output()

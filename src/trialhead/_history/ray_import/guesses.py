@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
-from trialhead._diagnose.stats import median
-from trialhead._diagnose.trials import is_number
 from trialhead._history.ray_import.trials import RayTrial
 from trialhead._model.metric_names import usual_mode
 from trialhead._model.specs import Mode
-from trialhead._model.values import Values, lookup
+from trialhead._model.values import Values, is_number, lookup
 
 MIN_VALUES_OF_A_RANGE = 8
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from trialhead._core import fold
 from trialhead._core.state import Job
+from trialhead._history.history import History
 from trialhead._history.ray_import import train, tune
 from trialhead._history.ray_import.files import Folder
-from trialhead._history.run import RunView
 from trialhead._journal.objects import Objects
 from trialhead._journal.secrets import hide_stored_secrets
 from trialhead._model import events as ev
@@ -21,7 +21,7 @@ NEARBY_SHOWN = 8
 NEARBY_SEARCHED = 40
 
 
-class RayRunView(RunView):
+class RayHistory(History):
     written_by = "Ray"
 
     def __init__(self, folder: Folder, events: list[ev.Event]) -> None:
@@ -52,12 +52,12 @@ def is_ray_folder(path: str) -> bool:
     return False
 
 
-def open_ray_folder(path: str | os.PathLike[str], not_ours: NotARunError) -> RunView:
+def open_ray_folder(path: str | os.PathLike[str], not_ours: NotARunError) -> History:
     """For a path that has no journal. If it is not Ray's either, that error also lists Ray's runs nearby."""
     folder = Folder(open_storage(path))
     for layout in (tune, train):
         if layout.is_there(folder):
-            return RayRunView(folder, layout.events(folder))
+            return RayHistory(folder, layout.events(folder))
     nearby = (*not_ours.nearby, *_nearby(folder.storage))[:NEARBY_SHOWN]
     raise NotARunError(not_ours.path, nearby) from None
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._model.units import count_of
 from trialhead._present.summary import Fact
 from trialhead._present.text import one_line, printable
@@ -25,7 +25,7 @@ logger = logging.getLogger("trialhead.diagnose")
 
 
 class FindingNotices:
-    def __init__(self, run: RunView, now: float) -> None:
+    def __init__(self, run: History, now: float) -> None:
         self._run = run
         self._due_at = now + ROUND_INTERVAL_S
         self._round: deque[Rule] = deque()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trialhead._core.state import Job
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._model import events as ev
 from trialhead._model.resources import describe, total
 from trialhead._model.units import count_of, format_duration
@@ -27,7 +27,7 @@ MAX_HELD_MESSAGES = 10_000  # While a debugger has the terminal. The logs keep w
 _TONES: dict[str, Tone] = {"error": "error", "warning": "warning", "info": "plain"}
 
 
-def make_progress(run: RunView, verbose: int, table: bool = True) -> Progress:
+def make_progress(run: History, verbose: int, table: bool = True) -> Progress:
     """0 shows only warnings and workers' output; 1 adds errors, findings, a status line and the closing
     summary; 2 adds the table; 3 adds a line for every report and every ending.
 
@@ -46,7 +46,7 @@ def make_progress(run: RunView, verbose: int, table: bool = True) -> Progress:
 
 
 class Progress:
-    def __init__(self, run: RunView, screen: Screen, verbose: int, table: bool = True) -> None:
+    def __init__(self, run: History, screen: Screen, verbose: int, table: bool = True) -> None:
         self._run, self._state, self._screen = run, run.state, screen
         self._verbose, self._shows_status = verbose, table and verbose > 0
         self._began = time.time()

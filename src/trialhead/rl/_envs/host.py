@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from trialhead._model.capture import short_repr
-from trialhead._os import process_trees as procs
+from trialhead._os import process_trees
 from trialhead.rl._checks import is_finite_number
 from trialhead.rl._envs.task import Task
 from trialhead.rl._rows import Messages, messages_problem, missing_column
@@ -126,7 +126,7 @@ class Host:
             env.close()
 
     def _leak(self) -> str | None:
-        if children := procs.children_of(self._process.pid):
+        if children := process_trees.children_of(self._process.pid):
             return f"left {len(children)} child process{'es' * (len(children) > 1)} behind"
         if (threads := threading.active_count()) > _SPARE_THREADS:
             return f"left {threads - 1} threads running"

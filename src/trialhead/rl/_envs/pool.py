@@ -13,7 +13,7 @@ import cloudpickle
 import psutil
 
 from trialhead._model.units import format_amount
-from trialhead._os import process_trees as procs
+from trialhead._os import process_trees
 from trialhead.rl._envs.host import Answer, Call
 from trialhead.rl._envs.nursery import Nursery
 from trialhead.rl._envs.task import Task
@@ -109,7 +109,7 @@ class Pool:
         at_birth = _memory(self._nursery.pid)
         self._enforce_memory(
             {
-                number: sum(max(0, _memory(pid) - at_birth) for pid in procs.tree_of(seat.pid))
+                number: sum(max(0, _memory(pid) - at_birth) for pid in process_trees.tree_of(seat.pid))
                 for number, seat in self._seats.items()
             }
         )

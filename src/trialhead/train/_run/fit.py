@@ -10,7 +10,7 @@ from trialhead._core.state import Job
 from trialhead._driver import code
 from trialhead._driver.driver import Charter, Driver
 from trialhead._driver.location import claim_name, parent_storage, timestamp
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.errors import WorkerStartError
 from trialhead._model.resources import Request
@@ -77,7 +77,7 @@ def fit(
     if job.failure:
         raise _error(run.view, job)
     result = Result._of(run.view, job)
-    if not job.rows or job.rows[-1].attempt.driver == len(run.state.drivers) - 1:
+    if not job.row_count or job.last_row.attempt.driver == len(run.state.drivers) - 1:
         result.config = loop_config  # The run stores only an outline of it.
     else:
         result.config = config_that_made(job.result_config, job.config, loop_config)
@@ -106,7 +106,7 @@ def _charter(program: TrainProgram, config: RunConfig, storage_path: str, projec
     )
 
 
-def _error(run: RunView, job: Job) -> TrainingFailedError:
+def _error(run: History, job: Job) -> TrainingFailedError:
     failure = job.failure
     assert failure and job.reason
     facts, errors = job.reason.facts, errors_by_rank(run, job.attempts[-1])

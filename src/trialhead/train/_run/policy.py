@@ -17,7 +17,7 @@ from trialhead._diagnose.wording import listing
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
-from trialhead._history import RunView, error_of
+from trialhead._history import History, error_of
 from trialhead._model import events as ev
 from trialhead._model.resources import Request
 from trialhead._model.specs import Reason
@@ -131,7 +131,7 @@ class TrainPolicy:
         # Replacing or deleting the outer one would take the inner one with it.
         kept = (self._state.checkpoints[number].path for number in job.checkpoints)
         if other := next((path for path in kept if path != name and overlaps(path, name)), None):
-            instead = f"{name.replace('/', '-')}.{len(self._state.checkpoints)}"
+            instead = f"{name.replace('/', '-')}.{self._state.checkpoints_made}"
             message = f"Checkpoints can't be nested, as {name} and {other} would be. Using {instead}."
             self._run.note("warning", "checkpoint-renamed", message, JOB)
             return instead
@@ -176,6 +176,6 @@ class TrainPolicy:
             self._has_callbacks = True
 
 
-def errors_by_rank(run: RunView, attempt: Attempt) -> dict[int, Exception]:
+def errors_by_rank(run: History, attempt: Attempt) -> dict[int, Exception]:
     failures = (attempt.failure, *attempt.later_failures) if attempt.failure else ()
     return {failure.rank: error_of(run, failure) for failure in failures}

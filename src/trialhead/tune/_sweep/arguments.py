@@ -13,7 +13,7 @@ from trialhead.tune.registry import get_trainable_cls
 from trialhead.tune.trainable.util import WrappedFunction, call_problem, is_class_trainable
 
 if TYPE_CHECKING:
-    from trialhead._history import RunView
+    from trialhead._history import History
 
 _TRAINER_ADVICE = """A trainer can't be given to Tuner. Build it inside a function, which gets each config:
 
@@ -62,6 +62,6 @@ class Sweep:
     run_config: RunConfig | None = None
     first_checkpoint: Checkpoint | None = None
     # For a restore. What isn't given above then comes from the stored run.
-    stored: RunView | None = None
+    stored: History | None = None
     resume: ResumeConfig | None = None
     num_samples: int | None = None

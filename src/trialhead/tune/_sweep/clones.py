@@ -44,13 +44,13 @@ class Clones:
 
     def save_due_at(self, donor: Job) -> int:
         """The iteration that a class trainable is saving, or should have saved when it paused. Else 0."""
-        if not donor.rows:
+        if not donor.row_count:
             return 0
         source = donor.resume_from
         borrowed = source is not None and self._state.checkpoints[source].job != donor.id
         just_cloned = borrowed and source != donor.attempts[-1].resume_from
         due = self._jobs.is_saving(donor) or (donor.status == "PAUSED" and not just_cloned)
-        return donor.rows[-1].report.iteration if due else 0
+        return donor.last_row.report.iteration if due else 0
 
     def holds(self, job: Job) -> bool:
         """A clone can't start yet. Nor can its donor, whose next checkpoint would be taken instead."""
@@ -89,7 +89,7 @@ class Clones:
     def has_caught_up(self, job: Job) -> bool:
         """Whether its latest report is one whose save was lost, and that a clone waits for."""
         return not self._jobs.is_saving(job) and any(
-            clone.donor is job and self._is_behind(clone) and job.rows[-1].report.iteration >= clone.iteration
+            clone.donor is job and self._is_behind(clone) and job.last_row.report.iteration >= clone.iteration
             for clone in self._waiting.values()
         )
 

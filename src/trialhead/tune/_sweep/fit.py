@@ -16,7 +16,7 @@ from trialhead._driver.driver import Charter, Driver
 from trialhead._driver.location import claim_name, parent_storage, timestamp
 from trialhead._driver.run import Run
 from trialhead._driver.variables import flag_from_env
-from trialhead._history import RunView
+from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model.checks import check_seconds
@@ -42,7 +42,7 @@ from trialhead.tune.trainable.util import WrappedFunction
 _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
 
-def fit(sweep: Sweep) -> RunView:
+def fit(sweep: Sweep) -> History:
     with Driver() as driver:
         project = code.Code()
         stored = sweep.stored
@@ -73,7 +73,7 @@ def fit(sweep: Sweep) -> RunView:
         before = stored.state.drivers[-1].started if stored else None
         change = None
         if stored and before:
-            made = len(stored.state.jobs)
+            made = stored.state.jobs_made
             change = SpaceChange(before.settings["param_space"], recipe["param_space"], made, planned)
         policy = TunePolicy(run, driver.jobs, settings, source, payload, planned, sweep.resume, change)
 
@@ -105,7 +105,7 @@ def fit(sweep: Sweep) -> RunView:
     return run.view
 
 
-def adopt(stored: RunView, param_space: dict[str, Any] | None) -> None:
+def adopt(stored: History, param_space: dict[str, Any] | None) -> None:
     """Checks that a stored run can be gone on with, and gives it back the objects in `param_space`."""
     if stored.state.kind != "tune":
         raise ValueError(
@@ -233,11 +233,11 @@ def _pack(settings: Settings, first_checkpoint: Checkpoint | None) -> Payload:
     return code.pack(program, "The trainable", parts)
 
 
-def _check_extension(stored: RunView, settings: Settings, planned: int | None) -> None:
-    if planned is not None and planned < len(stored.state.jobs):
+def _check_extension(stored: History, settings: Settings, planned: int | None) -> None:
+    if planned is not None and planned < stored.state.jobs_made:
         raise ValueError(
             f"num_samples={settings.tune.num_samples} makes {planned} trials, and the run has "
-            f"{len(stored.state.jobs)} already. It counts all of the samples, not only the further ones."
+            f"{stored.state.jobs_made} already. It counts all of the samples, not only the further ones."
         )
 
 

@@ -218,7 +218,7 @@ class TunePolicy:
         ):
             self._submit(proposal)
         if self._source.gave_up and self._controller.more_trials_coming:
-            made, name = len(self._state.jobs), self._settings.searcher_name
+            made, name = self._state.jobs_made, self._settings.searcher_name
             share = count_of(made, "trial") if self._planned is None else f"{made} of {self._planned} trials"
             facts = {"searcher": name, "trials": made, "planned": self._planned}
             reason = Reason("searcher-finished", f"{share} ran, because the searcher {name} finished", facts)
@@ -254,7 +254,7 @@ class TunePolicy:
         tag = naming.tag_of(proposal.number, chosen, settings.space)
         name = f"{settings.name}_{proposal.trial_id}"
         draft = Job(
-            proposal.trial_id, len(self._state.jobs), name, "", tag, config, varied, request, now, now
+            proposal.trial_id, self._state.jobs_made, name, "", tag, config, varied, request, now, now
         )
         trial = self._referee.arriving = Trial(self._run.view, draft)
         trial.config = proposal.config

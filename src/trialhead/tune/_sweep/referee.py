@@ -128,7 +128,7 @@ class Referee:
 
     def _needs_no_decision(self, job: Job) -> bool:
         """Building the result is a quarter of a report's cost, and by default no one would look at it."""
-        settings, report = self._settings, job.rows[-1].report
+        settings, report = self._settings, job.last_row.report
         if (
             self._is_searching()
             or self._stopper
@@ -150,7 +150,7 @@ class Referee:
         settings, controller = self._settings, self._controller
         trial, live = controller.trials[job.index], not controller.replaying
         resume_from = job.resume_from
-        result = result_of(self._state, job, job.rows[-1])
+        result = result_of(self._state, job, job.last_row)
         del result["config"]
         result = {**self._run.objects.revive(result), "config": trial.config}
         flat = flatten(result, settings.delimiter)
@@ -175,7 +175,7 @@ class Referee:
             self._show_to_callbacks(job, result)
         frequency = settings.checkpoints.checkpoint_frequency
         due = result.get("should_checkpoint") or (
-            frequency and job.rows[-1].report.iteration % frequency == 0
+            frequency and job.last_row.report.iteration % frequency == 0
         )
         # A trial that has just become a clone must not save over the state that it is to take.
         cloned = job.id in controller.clones or job.resume_from != resume_from
@@ -277,13 +277,13 @@ class Referee:
             self._source.on_complete(job, None if failed else result, failed)
         if job.live is None:
             self._notify("on_trial_error" if failed else "on_trial_complete", job)
-        if self._unseen_stop_keys and job.rows and not controller.replaying:
+        if self._unseen_stop_keys and job.row_count and not controller.replaying:
             self._name_unseen_stop_keys(job)
 
     def _name_unseen_stop_keys(self, job: Job) -> None:
         """A key may come late, or from other trials. So only a near miss is named before the sweep's end."""
         is_last = not self._controller.live and not self._controller.more_trials_coming
-        flat = flatten(job.rows[-1].report.metrics, self._settings.delimiter)
+        flat = flatten(job.last_row.report.metrics, self._settings.delimiter)
         others = {*map(str, flat), *FILLED_IN_KEYS} - self._settings.stop_at.keys()
         ran_its_course = job.reason is not None and job.reason.kind in ("finished", "stop")
         for key in sorted(self._unseen_stop_keys):
@@ -295,7 +295,7 @@ class Referee:
                 self._run.note("warning", "stop-key-missing", message, key=key)
 
     def _last_flat_result(self, trial: Trial) -> dict[str, Any] | None:
-        if not trial._job.rows or not self._is_searching():
+        if not trial._job.row_count or not self._is_searching():
             return None
         result = {**last_result_of(self._state, trial._job), "config": None}
         return flatten({**self._run.objects.revive(result), "config": trial.config}, self._settings.delimiter)

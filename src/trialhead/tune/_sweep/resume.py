@@ -27,6 +27,6 @@ def reopen_trials(run: Run, jobs: Jobs, config: ResumeConfig) -> None:
             )
             run.record(ev.JobReopened(time.time(), job.id, reason, from_scratch=action == "restart"))
     left = len(run.state.pending) + len(run.state.paused)
-    ended = count_of(len(run.state.jobs) - left, "trial")
+    ended = count_of(run.state.jobs_made - left, "trial")
     message = f"Restored {run.view.address}: {ended} ended earlier, and {left} will go on."
     run.note("info", "restored", message)

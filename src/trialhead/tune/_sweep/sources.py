@@ -51,7 +51,7 @@ class Source:
 
     def take(self) -> Proposal | None:
         assert isinstance(self._generator, BasicVariantGenerator) and self._run.state.created
-        index = len(self._run.state.jobs)
+        index = self._run.state.jobs_made
         return Proposal(
             f"{self._run.state.created.run_id[:5]}_{index:05d}", index, *self._generator.variant(index)
         )
@@ -112,7 +112,7 @@ class SearcherSource(Source):
         if self._ready:
             trial_id, suggestion = self._ready.popleft()
             self._open.add(trial_id)
-            index = len(self._run.state.jobs)
+            index = self._run.state.jobs_made
             variant = merge_suggestion(self._space, suggestion, f"{self._seed}/{index}")
             return Proposal(trial_id, index + 1, *variant, suggestion)
         if not self._asking and not self.gave_up and self._run.reactor.now() >= self._ask_at:

@@ -52,7 +52,7 @@ class SpaceChange:
             run.note("info", "space-changed", message, keys=self.keys)
 
     def warn_if_unused(self, run: Run) -> None:
-        if len(run.state.jobs) == self._made:
+        if run.state.jobs_made == self._made:
             message = (
                 f"param_space has changed in {listing(self.keys, 10)}, but no trial has used the new space: "
                 f"all {count_of(self._made, 'trial')} were made before, and keep their configs. To search "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialhead._core.rows import last_result_of
 from trialhead._core.score import best_job
-from trialhead._history import RunView, frames, open_run, ranking
+from trialhead._history import History, frames, open_run, ranking
 from trialhead._model.errors import NotARunError
 from trialhead._model.layout import sweep_address
 from trialhead._model.specs import Objective
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from trialhead._checkpoints import Checkpoint
 
 
-def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> RunView:
+def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> History:
     try:
         return open_run(path, filesystem, trust=trust)
     except NotARunError:
@@ -63,13 +63,13 @@ class ExperimentAnalysis:
 
     @classmethod
     def _of(
-        cls, run: RunView, default_metric: str | None = None, default_mode: str | None = None
+        cls, run: History, default_metric: str | None = None, default_mode: str | None = None
     ) -> ExperimentAnalysis:
         analysis = cls.__new__(cls)
         analysis._show(run, default_metric, default_mode)
         return analysis
 
-    def _show(self, run: RunView, metric: str | None, mode: str | None) -> None:
+    def _show(self, run: History, metric: str | None, mode: str | None) -> None:
         objective = run.state.spec.objective
         self._run = run
         self.default_metric = metric or (objective.metric if objective else run.state.spec.metric)

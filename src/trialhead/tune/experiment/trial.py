@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead._checkpoints import checkpoint_at
 from trialhead._core.rows import last_result_of
 from trialhead._core.state import Job
-from trialhead._history import RunView, error_of
+from trialhead._history import History, error_of
 from trialhead._history.errors import final_failure
 from trialhead._history.statistics import MetricStatistics
 from trialhead._model.specs import Reason
@@ -28,7 +28,7 @@ class Trial:
     TERMINATED = "TERMINATED"
     ERROR = "ERROR"
 
-    def __init__(self, run: RunView, job: Job) -> None:
+    def __init__(self, run: History, job: Job) -> None:
         self._run, self._job = run, job
         self._config: tuple[Values, dict[str, Any]] | None = None  # What it was revived from, and to.
         self._checkpoint: tuple[tuple[int, str], Checkpoint] | None = None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from trialhead._core import fold
 from trialhead._core.recovery import DRIVER_GONE
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job, Row, RunState, StoredCheckpoint
 from trialhead._history.cut_off import unwritten_events
 from trialhead._history.sweeps import check_sweep_exists, locate_sweep
 from trialhead._journal import JournalDamagedError, lease_holder, read_journal
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from tempfile import TemporaryDirectory
 
 
-class RunView:
+class History:
     """A run's state, where it is stored, and the objects behind its opaque values."""
 
     written_by: Literal["trialhead", "Ray"] = "trialhead"
@@ -44,6 +45,28 @@ class RunView:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_state, (self.state, self.storage, self.objects.trusted)
+
+    def apply(self, event: ev.Event) -> None:
+        fold.apply(self.state, event)
+
+    def settle(self) -> None:
+        """Lets finished work leave `state`. The driver calls it between turns."""
+
+    @property
+    def every_job(self) -> Mapping[str, Job]:
+        """By id, in the order of creation. `state.jobs` may lack those that have ended."""
+        return self.state.jobs
+
+    @property
+    def every_checkpoint(self) -> Mapping[int, StoredCheckpoint]:
+        """`state.checkpoints` may lack those that are gone, and those of jobs that have left it."""
+        return self.state.checkpoints
+
+    def job_at(self, index: int) -> Job:
+        return next(itertools.islice(self.state.jobs.values(), index, None))
+
+    def rows(self, job: Job) -> Sequence[Row]:
+        return job.rows
 
     @property
     def name(self) -> str:
@@ -114,7 +137,7 @@ class RunView:
 
 def open_run(
     path: str | os.PathLike[str], filesystem: Any = None, tolerant: bool = False, trust: bool = False
-) -> RunView:
+) -> History:
     """Reads a run's journal. Nothing is written or imported, and without `trust` nothing is unpickled.
 
     With `tolerant`, a damaged journal gives the run as it was up to `damage`.
@@ -133,10 +156,10 @@ def open_run(
         for event in unwritten_events(state, storage):
             fold.apply(state, event)
     objects = Objects(storage, journal.secrets, trusted=trust, reveals=False)
-    return RunView(
+    return History(
         state, storage, objects, driver_alive=alive, notices=journal.notices, damage=journal.damage
     )
 
 
-def _from_state(state: RunState, storage: Storage, trusted: bool = True) -> RunView:
-    return RunView(state, storage, Objects(storage, trusted=trusted, reveals=False), driver_alive=False)
+def _from_state(state: RunState, storage: Storage, trusted: bool = True) -> History:
+    return History(state, storage, Objects(storage, trusted=trusted, reveals=False), driver_alive=False)
