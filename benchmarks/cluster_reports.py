@@ -16,10 +16,10 @@ from unittest import mock
 import psutil
 
 from trialhead import tune
-from trialhead._driver import init
+from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Exit, MemoryReading
-from trialhead._engines.reservations import Reservations
 from trialhead._model.resources import Node, ProcessMemory
+from trialhead._setup import init
 from trialhead._worker import messages as m
 from trialhead._worker.frames import Unpacker, pack
 
@@ -36,8 +36,8 @@ def rates(count, began, ended):
     return f"{wall:,.0f} reports a second ({cpu:,.0f} for each second of the driver's CPU time)"
 
 
-class SimulatedCluster(Reservations):
-    name, can_grow = "simulated", False
+class SimulatedCluster(ExclusiveAllocator):
+    name, can_grow, is_nested, forks_here = "simulated", False, False, False
 
     def __init__(self, trials, reports_each):
         resources = {"CPU": float(PER_NODE), "memory": 1e12}
@@ -59,8 +59,8 @@ class SimulatedCluster(Reservations):
 
     def send(self, worker, call_id, message):
         pack(("send", worker, call_id, message))
-        if isinstance(message, m.Errand):
-            self._end(worker, m.ErrandDone(True))
+        if isinstance(message, m.RunFunction):
+            self._end(worker, m.FunctionDone(True))
         elif isinstance(message, m.Launch):
             self._say(worker, "on_message", 0, m.Ready(worker, "host", "10.0.0.1"))
             self._on_node[self._node_of[worker]].add(worker)

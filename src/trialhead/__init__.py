@@ -12,9 +12,9 @@ TYPE_CHECKING = False  # Importing `typing` for this would slow every `import tr
 if TYPE_CHECKING:
     from typing import Any
 
-    from trialhead._driver.init import cluster_resources, init, is_initialized, shutdown
     from trialhead._model.errors import TrialheadError
     from trialhead._model.version import VERSION as __version__
+    from trialhead._setup.init import cluster_resources, init, is_initialized, shutdown
 
 __all__ = ["TrialheadError", "__version__", "cluster_resources", "init", "is_initialized", "shutdown"]
 
@@ -22,7 +22,7 @@ _SUBMODULES = ("air", "errors", "rl", "train", "tune")
 _NAMES = {
     "TrialheadError": ("_model.errors", "TrialheadError"),
     "__version__": ("_model.version", "VERSION"),
-    **{name: ("_driver.init", name) for name in ("cluster_resources", "init", "is_initialized", "shutdown")},
+    **{name: ("_setup.init", name) for name in ("cluster_resources", "init", "is_initialized", "shutdown")},
 }
 
 sys.meta_path.insert(0, _paths.RayPaths())

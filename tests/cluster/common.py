@@ -9,10 +9,10 @@ import trialhead
 from tests.support.polling import wait_until
 from tests.support.ray_cluster import ADDRESS, PATIENCE_S
 from trialhead import train
-from trialhead._driver import init
 from trialhead._history import open_run
 from trialhead._model.errors import NotARunError
 from trialhead._present.why import why
+from trialhead._setup import init
 
 FAR_ONLY, HEAD_ONLY = {"far": 1}, {"head": 1}
 HEAD = ("--num-cpus=2", '--resources={"head": 10}')

@@ -6,8 +6,8 @@ import signal
 from collections import deque
 from pathlib import Path
 
+from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Exit, MemoryReading
-from trialhead._engines.reservations import Reservations
 from trialhead._model.resources import Node, ProcessMemory, total
 from trialhead._model.specs import Failure, StoredFile
 from trialhead._worker import messages as m
@@ -40,8 +40,8 @@ class World:
         return round(self.rng.random(), 1)  # So that some tie.
 
 
-class SimulatedEngine(Reservations):
-    name, can_grow = "local", False
+class SimulatedEngine(ExclusiveAllocator):
+    name, can_grow, is_nested, forks_here = "local", False, False, True
 
     def __init__(self, world):
         super().__init__(NODES)
@@ -104,8 +104,8 @@ class SimulatedEngine(Reservations):
 
     def _script(self, worker):
         while launch := (yield from self._receive(worker)):
-            if isinstance(launch, m.Errand):  # A node's check of the storage.
-                yield m.ErrandDone(True)
+            if isinstance(launch, m.RunFunction):  # A node's check of the storage.
+                yield m.FunctionDone(True)
                 break
             yield m.Ready(worker, "host", "ip")
             failure = yield from self._attempt(worker, launch)

@@ -54,7 +54,7 @@ class Bench:
         node = next(node for node in self.engine.nodes() if node.resources.get("CPU"))
         self._payloads.append(payload.dump(function))
         self.engine.spawn(worker, Slot(node.id, {}), self._payloads[-1])
-        self.engine.send(worker, 0, m.Errand(argument))
+        self.engine.send(worker, 0, m.RunFunction(argument))
 
     def heard(self, worker, count=1):
         """The worker's nth message, with its call id."""

@@ -16,9 +16,9 @@ import pytest
 import trialhead
 from tests.engines.bench import Bench, request
 from tests.support.ray_cluster import ADDRESS, Sandbox, patient
-from trialhead._driver import init
 from trialhead._model.errors import InfeasibleRequestError
 from trialhead._model.resources import Slot, Wait
+from trialhead._setup import init
 
 CPU, BOTH_CPUS = {"CPU": 1.0}, {"CPU": 2.0}
 RUNTIME_ENV = {"env_vars": {"GREETING": "héllo"}}

@@ -6,7 +6,7 @@ import pytest
 
 import trialhead
 from trialhead import tune
-from trialhead._driver.env_file import read_env_file
+from trialhead._setup.env_file import read_env_file
 
 TEXT = """# For the workers
 export WANDB_MODE=offline

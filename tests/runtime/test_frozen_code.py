@@ -7,8 +7,8 @@ import textwrap
 import pytest
 
 from tests.support.sweeps import ROOT, run_script
-from trialhead._driver import snapshot
-from trialhead._driver.snapshot import Imports, Snapshot
+from trialhead._project import snapshot
+from trialhead._project.snapshot import Imports, Snapshot
 
 PRELUDE = """
 from trialhead import train
@@ -195,7 +195,7 @@ def test_an_editable_install_with_a_finder_of_its_own_is_frozen_and_an_installed
 def test_past_the_limit_named_modules_are_still_frozen_and_a_computed_name_gets_a_warning(tmp_path):
     source = """
         import importlib
-        from trialhead._driver import snapshot
+        from trialhead._project import snapshot
         snapshot.MAX_FOLDERS = 1
 
         def named(config):

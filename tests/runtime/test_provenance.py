@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from tests.support.sweeps import events_of, note_down, noted, run_script, sweep
 from trialhead import train, tune
 from trialhead._cli.app import app
-from trialhead._driver.provenance import command_line, git_state
 from trialhead._model import events as ev
+from trialhead._project.provenance import command_line, git_state
 from trialhead.train.data_parallel_trainer import DataParallelTrainer
 
 SCRIPT = """

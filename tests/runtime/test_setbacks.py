@@ -14,9 +14,9 @@ from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, report_saved, run_script, saved_in, start_script, sweep
 from trialhead import tune
 from trialhead._core import retries
-from trialhead._driver import variables
 from trialhead._history import open_run
 from trialhead._model import events as ev
+from trialhead._os import variables
 
 
 def pauses(folder):

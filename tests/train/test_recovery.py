@@ -13,11 +13,11 @@ from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, is_gone, note_down, noted, start_script, wait_until_gone
 from trialhead import train
 from trialhead._core.pool import Pool
-from trialhead._driver import init
 from trialhead._engines.local.engine import LocalEngine
 from trialhead._history import open_run
 from trialhead._model import events as ev
 from trialhead._model.errors import InfeasibleRequestError
+from trialhead._setup import init
 from trialhead.train import collective
 
 

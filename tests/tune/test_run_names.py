@@ -10,7 +10,7 @@ from tests.support.sweeps import report_saved, run_script, saved_in, start_scrip
 from trialhead import tune
 from trialhead._cli.app import run as command
 from trialhead._dashboard.catalog import Catalog
-from trialhead._driver.location import claim_name
+from trialhead._setup.location import claim_name
 from trialhead._storage import open_storage
 
 

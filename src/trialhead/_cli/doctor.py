@@ -37,8 +37,8 @@ def doctor(
     """Check a machine or cluster before a run: workers, versions, storage, limits and links."""
     from trialhead._doctor.deadline import Deadline
     from trialhead._doctor.examine import examine
-    from trialhead._driver.env_file import read_env_file
-    from trialhead._driver.location import parent_storage
+    from trialhead._setup.env_file import read_env_file
+    from trialhead._setup.location import parent_storage
 
     if not 0 < timeout <= MAX_TIMEOUT_S:
         raise BadInputError(

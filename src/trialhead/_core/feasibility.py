@@ -68,6 +68,6 @@ def _advice(name: str, present: float, nodes: Sequence[Node], setting: str) -> s
         return f"Did you mean {by_lower[close]!r} in {setting}?"
     if name == "GPU":
         return f"Ask for no GPU in {setting}, or check the driver and CUDA_VISIBLE_DEVICES."
-    if any(node.id != "local" for node in nodes):
+    if any(node.is_remote for node in nodes):
         return f"Remove it from {setting}, or start a node that has it: `ray start --resources=...`."
     return f"Remove it from {setting}, or declare it: trialhead.init(resources={{{name!r}: 1}})."

@@ -40,9 +40,7 @@ def find_seats(crew: Crew, count: int) -> list[Seat] | Check:
     nodes, ranks = crew.engine.nodes(), max(count, 2)
     if len(nodes) < count and not crew.engine.can_grow:
         hosts = ", ".join(node.host for node in nodes)
-        fix = (
-            "Give a cluster's --address." if crew.engine.name == "local" else "See `ray status` for the rest."
-        )
+        fix = "Give a cluster's --address." if crew.engine.forks_here else "See `ray status` for the rest."
         return Check(KIND, "failed", f"--num-nodes is {count}, and there is only {hosts}. {fix}")
     on_gpus = sum(node.resources.get("GPU", 0) >= ranks // count for node in nodes) >= count
     if len(nodes) >= count and not on_gpus:

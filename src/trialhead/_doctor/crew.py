@@ -52,9 +52,9 @@ class Errand:
             return
         if self.start_s is None:
             self.start_s = self._now() - self._began
-        if isinstance(message, m.ErrandDone) and message.error:
+        if isinstance(message, m.FunctionDone) and message.error:
             self.fail(str(message.error))
-        elif isinstance(message, m.ErrandDone) or call_id:
+        elif isinstance(message, m.FunctionDone) or call_id:
             self.value, self.call_id, self.is_busy = message if call_id else message.value, call_id, False
 
     def on_output(self, worker: int, stream: Stream, data: bytes) -> None:
@@ -90,7 +90,7 @@ class Crew:
         errand, code = Errand(node, self._reactor.now), payload.dump(partial(_announced, work))
         code.modules += preload
         errand.worker = self._workers.spawn(errand, Slot(node.id, {}), code)
-        self.engine.send(errand.worker, 0, m.Errand(argument))
+        self.engine.send(errand.worker, 0, m.RunFunction(argument))
         return errand
 
     def run(

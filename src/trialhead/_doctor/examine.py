@@ -10,10 +10,10 @@ from trialhead._doctor.crew import Crew
 from trialhead._doctor.deadline import Deadline
 from trialhead._doctor.nodes import check_nodes, without_addresses
 from trialhead._doctor.storage import check_storage
-from trialhead._driver import init
 from trialhead._model.errors import ClusterConnectionError
 from trialhead._model.resources import describe, total
 from trialhead._model.units import count_of
+from trialhead._setup import init
 from trialhead._storage import Storage
 
 
@@ -48,9 +48,9 @@ def examine(
 
 
 def _overview(crew: Crew) -> Check:
-    if crew.engine.name == "local":
-        return Check("cluster", "ok", "none is used: runs stay on this machine")
     nodes = crew.engine.nodes()
+    if crew.engine.forks_here:
+        return Check("cluster", "ok", "none is used: runs stay on this machine")
     resources = describe(without_addresses(total(node.resources for node in nodes)))
     growing = ", and an autoscaler may add more" * crew.engine.can_grow
     return Check("cluster", "ok", f"Ray, with {count_of(len(nodes), 'node')}{growing}: {resources}")

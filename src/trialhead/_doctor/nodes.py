@@ -54,7 +54,7 @@ def _verdicts(
         why = first.failure if second is None else second.failure
         yield (
             "worker start",
-            ("failed", f"No worker runs on {node.host}. {why}" + f"\n{fix}" * (node.id != "local")),
+            ("failed", f"No worker runs on {node.host}. {why}" + f"\n{fix}" * node.is_remote),
         )
         return
     cold, warm = (format_time(errand.start_s or 0) for errand in (first, second))

@@ -19,12 +19,12 @@ from trialhead._driver.gang import Gang, Seat
 from trialhead._driver.idle import IdleWorkers
 from trialhead._driver.interrupts import Interrupts
 from trialhead._driver.services import Services
-from trialhead._driver.variables import check_variables
 from trialhead._model import events as ev
 from trialhead._model.errors import WorkerStartError
 from trialhead._model.resources import Request, Wait
 from trialhead._model.specs import Failure, Reason
 from trialhead._os import open_files
+from trialhead._os.variables import check_variables
 from trialhead._storage import Storage, StorageError
 from trialhead._storage.errors import kind_of_os_error
 
@@ -47,7 +47,7 @@ class Attempts:
         self._overtaken = 0
         self.idle = IdleWorkers(services)
         self._checks: NodeChecks | None = None
-        if any(node.id != "local" for node in self._engine.nodes()):
+        if any(node.is_remote for node in self._engine.nodes()):
             from trialhead._driver import node_checks
 
             timeout_s = services.settings.worker_start_timeout_s
@@ -108,7 +108,7 @@ class Attempts:
             self._checks.withdraw()
 
     def _wait_for_files(self, job: Job) -> Wait | None:
-        if self._engine.name != "local" or not self._state.live or self.idle.find(job.request):
+        if not self._engine.forks_here or not self._state.live or self.idle.find(job.request):
             return None
         wait = open_files.wait_for(len(self._services.workers.owners), len(job.request.bundles))
         if wait:
@@ -130,7 +130,7 @@ class Attempts:
         return self._services.ledger.ready_to_resume(job)
 
     def _is_news(self, job: Job, wait: Wait) -> bool:
-        routine = wait.kind == "concurrency" or (wait.kind == "resources" and self._engine.name != "nested")
+        routine = wait.kind == "concurrency" or (wait.kind == "resources" and not self._engine.is_nested)
         return not routine or job.wait is not None or bool(job.reason and "pause_s" in job.reason.facts)
 
     def _reserve(self, job: Job) -> Seat | Wait:

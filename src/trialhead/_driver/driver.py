@@ -13,7 +13,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from trialhead._driver import init
 from trialhead._driver.attempts import Attempts
 from trialhead._driver.console import Console
 from trialhead._driver.interrupts import Interrupts, discard_unread_output
@@ -21,7 +20,6 @@ from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Policy
 from trialhead._driver.run import Run
 from trialhead._driver.services import Services
-from trialhead._driver.variables import check_variables, preemption_grace_s, warn_of_variables_without_effect
 from trialhead._driver.workers import Workers
 from trialhead._exporters import FileViews
 from trialhead._history.cut_off import unwritten_events
@@ -36,7 +34,9 @@ from trialhead._model.values import Values
 from trialhead._model.version import VERSION
 from trialhead._os import open_files
 from trialhead._os.reactor import Reactor
+from trialhead._os.variables import check_variables, preemption_grace_s, warn_of_variables_without_effect
 from trialhead._present.progress import make_progress
+from trialhead._setup import init
 from trialhead._storage import Storage
 from trialhead._worker import session
 from trialhead._worker.messages import Linked

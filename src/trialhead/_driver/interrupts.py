@@ -8,8 +8,8 @@ import signal
 import threading
 from typing import Any
 
-from trialhead._driver.variables import flag_from_env
 from trialhead._os.reactor import Reactor
+from trialhead._os.variables import flag_from_env
 from trialhead._worker import sigterm
 
 

@@ -10,7 +10,6 @@ from trialhead._core.admission import concurrency_wait
 from trialhead._core.pool import Pool
 from trialhead._core.state import Job, StoredCheckpoint
 from trialhead._driver.services import Services
-from trialhead._engines.nested import NestedEngine
 from trialhead._model import events as ev
 from trialhead._model.resources import Node, Request, Slot
 from trialhead._model.specs import Reason
@@ -66,8 +65,7 @@ class Jobs:
 
     def set_blocked(self, slots: Sequence[Slot]) -> None:
         """Lets the run that this one is nested in see a deadlock between its trials."""
-        if isinstance(engine := self._get_services().workers.engine, NestedEngine):
-            engine.set_blocked(slots)
+        self._get_services().workers.engine.set_blocked(slots)
 
     def restart_at_next_checkpoint(self, job: Job, reason: Reason) -> None:
         gang = self._get_services().gangs[job.id]

@@ -14,7 +14,7 @@ from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import Exit, Stream
 from trialhead._model import layout
 from trialhead._model.errors import NodeStorageError, StorageNotSharedError, WorkerStartError
-from trialhead._model.resources import Node, Request, Slot
+from trialhead._model.resources import LOCAL_NODE, Node, Request, Slot
 from trialhead._model.units import format_duration
 from trialhead._storage import StorageError
 from trialhead._worker import messages as m
@@ -39,7 +39,7 @@ class NodeChecks:
         self._run, self._workers, self._engine = run, workers, workers.engine
         self._start_timeout_s, self._now = start_timeout_s, run.reactor.now
         self._payload: payload.Payload | None = None
-        self._passed = {"local"}  # The driver has checked its own machine.
+        self._passed = {LOCAL_NODE}  # The driver has checked its own machine.
         self._running: dict[int, tuple[Node, float]] = {}  # By worker, with the time that it began.
         self._tries: dict[str, int] = {}
         self._output: dict[int, bytes] = {}
@@ -48,7 +48,7 @@ class NodeChecks:
 
     def begin(self, request: Request) -> None:
         """Checks every node that the request could be given. A nested run checks only those that it gets."""
-        if self._engine.name != "ray" or request in self._surveyed:
+        if self._engine.is_nested or request in self._surveyed:
             return
         self._surveyed = [request, *self._surveyed[:15]]
         labels: Sequence[dict[str, str]] = request.labels or [{}] * len(request.bundles)
@@ -74,7 +74,7 @@ class NodeChecks:
             self._engine.signal(self._running.popitem()[0], signal.SIGKILL)
 
     def on_message(self, worker: int, call_id: int, message: Any) -> None:
-        if not isinstance(message, m.ErrandDone) or worker not in self._running:
+        if not isinstance(message, m.FunctionDone) or worker not in self._running:
             return
         node, _ = self._running.pop(worker)
         uri = self._run.storage.uri
@@ -107,7 +107,7 @@ class NodeChecks:
         self._tries[node.id] = self._tries.get(node.id, 0) + 1
         worker = self._workers.spawn(self, Slot(node.id, {}), self._payload)
         self._running[worker] = (node, self._now())
-        self._engine.send(worker, 0, m.Errand(pickle.dumps(self._run.storage)))
+        self._engine.send(worker, 0, m.RunFunction(pickle.dumps(self._run.storage)))
 
     def _watch_start(self, worker: int, node: Node, waited: float) -> None:
         timed_out = waited > self._start_timeout_s

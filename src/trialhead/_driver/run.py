@@ -8,7 +8,6 @@ from typing import Any
 
 from trialhead._core.state import RunState
 from trialhead._driver.background import Background
-from trialhead._driver.init import current_settings
 from trialhead._history import History
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
@@ -16,6 +15,7 @@ from trialhead._journal.secrets import without_secrets
 from trialhead._model import events as ev
 from trialhead._model.specs import Reason, Severity
 from trialhead._os.reactor import Callback, Reactor
+from trialhead._setup.init import current_settings
 from trialhead._storage import Storage
 
 _ROUTINE = frozenset((ev.Reported, ev.WorkerReady, ev.MemorySampled, ev.CheckpointBegun, ev.JobWaiting))

@@ -8,10 +8,10 @@ import time
 from typing import TYPE_CHECKING
 
 from trialhead._driver.barrier import name_ranks
-from trialhead._driver.variables import preemption_grace_s, seconds_from_env
 from trialhead._model.specs import Failure, Reason
 from trialhead._model.units import format_duration
 from trialhead._model.values import Values
+from trialhead._os.variables import preemption_grace_s, seconds_from_env
 from trialhead._worker import sigterm
 
 if TYPE_CHECKING:

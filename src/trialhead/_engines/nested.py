@@ -33,7 +33,7 @@ class EngineNotice(Struct, frozen=True):
 
 class NestedEngine:
     name = "nested"
-    can_grow = False
+    can_grow, is_nested, forks_here = False, True, False
 
     def __init__(self, link: Link) -> None:
         self._link = link

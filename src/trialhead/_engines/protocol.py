@@ -46,8 +46,10 @@ class Listener(Protocol):
 class Engine(Protocol):
     """Serves one run. The runtime chooses the numbers that name reservations and workers."""
 
-    name: str
+    name: str  # For people to read. Code asks for the capabilities below.
     can_grow: bool  # An autoscaler may add nodes for requests that wait.
+    is_nested: bool  # Its slots come from an outer run, whose other jobs compete for them.
+    forks_here: bool  # Each worker costs this process a few open files.
 
     def open(self, reactor: Reactor, listener: Listener) -> None: ...
 
@@ -71,6 +73,9 @@ class Engine(Protocol):
         """Frees a reservation's CPUs and spare bundles until `reclaim`."""
 
     def reclaim(self, key: int) -> bool: ...
+
+    def set_blocked(self, slots: Sequence[Slot]) -> None:
+        """Says that the ranks in these slots wait for another job of this run, and so will free nothing."""
 
     def spawn(self, worker: int, slot: Slot, payload: Payload, preload: Sequence[str] = ()) -> None:
         """Starts `worker.main.serve` in a fresh process. Messages may be sent to it at once."""

@@ -13,6 +13,7 @@ Resources = dict[str, float]
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+LOCAL_NODE = "local"  # The id of the driver's own machine, in a run that uses no cluster.
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +44,11 @@ class Node(Struct, frozen=True, omit_defaults=True):
     ip: str = "127.0.0.1"
     gpu_ids: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     labels: dict[str, str] = {}
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it belongs to a cluster, and so may differ from the driver's machine."""
+        return self.id != LOCAL_NODE
 
 
 class Slot(Struct, frozen=True, omit_defaults=True):

@@ -10,12 +10,12 @@ from trialhead._worker import payload
 from trialhead._worker.link import Link
 
 
-def run(link: Link, payload_fd: int, errand: m.Errand) -> None:
+def run(link: Link, payload_fd: int, errand: m.RunFunction) -> None:
     """The payload is a function of the link and the errand's argument."""
     try:
-        done = m.ErrandDone(payload.load(payload_fd)(link, errand.argument))
+        done = m.FunctionDone(payload.load(payload_fd)(link, errand.argument))
     except TrialheadError as error:
-        done = m.ErrandDone(error=error)
+        done = m.FunctionDone(error=error)
     except Exception as error:
-        done = m.ErrandDone(error=TrialheadError("".join(traceback.format_exception_only(error)).strip()))
+        done = m.FunctionDone(error=TrialheadError("".join(traceback.format_exception_only(error)).strip()))
     link.tell(done)

@@ -59,7 +59,7 @@ class _Worker:
     def serve(self) -> None:
         try:
             while (launch := self._link.next_notice()) is not None:
-                if isinstance(launch, m.Errand):
+                if isinstance(launch, m.RunFunction):
                     from trialhead._worker import errands
 
                     errands.run(self._link, self._payload_fd, launch)

@@ -56,8 +56,8 @@ class Launch(Struct, frozen=True):
     reusable: bool
 
 
-class Errand(Struct, frozen=True):
-    """In place of a `Launch`: call the payload with this, and answer with `ErrandDone`."""
+class RunFunction(Struct, frozen=True):
+    """In place of a `Launch`: call the payload with this, and answer with `FunctionDone`."""
 
     argument: Any = None
 
@@ -162,7 +162,7 @@ class Preempted(Struct, frozen=True):
     by_sigterm: bool = False
 
 
-class ErrandDone(Struct, frozen=True):
+class FunctionDone(Struct, frozen=True):
     value: Any = None
     error: Exception | None = None
 

@@ -145,7 +145,7 @@ class RLTrainer:
 
         The checkpoint's `model/` folder loads with Transformers' `from_pretrained`.
         """
-        from trialhead._driver import code
+        from trialhead._project import code
         from trialhead.rl._backend import RLBackend
         from trialhead.train._run.fit import fit
         from trialhead.train._run.program import TrainProgram

@@ -229,8 +229,8 @@ def _resume(
     resume: Any,
     config: ResumeConfig | None,
 ) -> None:
-    from trialhead._driver.location import parent_storage
     from trialhead._journal import is_run
+    from trialhead._setup.location import parent_storage
 
     how, _, suffix = resume.partition("+") if isinstance(resume, str) else ("AUTO", "", "")
     if how != "AUTO" or suffix not in _RESUME_SUFFIXES:

@@ -100,7 +100,7 @@ class Tuner:
 
     def fit(self) -> ResultGrid:
         """Runs the sweep. Failed trials don't raise: see `ResultGrid.errors`. Ctrl-C stops it and returns."""
-        from trialhead._driver.init import start_template
+        from trialhead._setup.init import start_template
 
         start_template()
         from trialhead.tune._sweep.fit import fit

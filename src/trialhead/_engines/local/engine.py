@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.local.machine import describe_machine
 from trialhead._engines.local.processes import Processes
 from trialhead._engines.local.template import recipe_for
 from trialhead._engines.protocol import Listener
-from trialhead._engines.reservations import Reservations
 from trialhead._engines.settings import EngineSettings
 from trialhead._model.resources import Slot
 from trialhead._os.reactor import Reactor
 from trialhead._worker.payload import Payload
 
 
-class LocalEngine(Reservations):
+class LocalEngine(ExclusiveAllocator):
     name = "local"
-    can_grow = False
+    can_grow, is_nested, forks_here = False, False, True
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__([describe_machine(settings)])

@@ -36,6 +36,7 @@ CLOSE_S = 10.0
 
 class RayEngine:
     name = "ray"
+    is_nested = forks_here = False
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
@@ -98,6 +99,9 @@ class RayEngine:
 
     def reclaim(self, key: int) -> bool:
         return self._reservations.reclaim(key)
+
+    def set_blocked(self, slots: Sequence[Slot]) -> None:
+        pass
 
     def spawn(self, worker: int, slot: Slot, payload: Payload, preload: Sequence[str] = ()) -> None:
         parcel = self._parcels.get(payload)

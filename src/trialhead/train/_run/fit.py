@@ -7,16 +7,16 @@ import os
 from typing import Any
 
 from trialhead._core.state import Job
-from trialhead._driver import code
 from trialhead._driver.driver import Charter, Driver
-from trialhead._driver.location import claim_name, parent_storage, timestamp
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.errors import WorkerStartError
 from trialhead._model.resources import Request
 from trialhead._model.specs import RetryLimits, RunSpec
 from trialhead._model.values import Opaque, refuse_stand_ins
+from trialhead._project import code
 from trialhead._result import Result
+from trialhead._setup.location import claim_name, parent_storage, timestamp
 from trialhead._worker import session
 from trialhead.train._run.outline import config_that_made
 from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank

@@ -10,7 +10,6 @@ from typing import Any
 import cloudpickle
 
 from trialhead._core.state import Job, StoredCheckpoint
-from trialhead._driver import code
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
@@ -18,6 +17,7 @@ from trialhead._model import events as ev
 from trialhead._model.errors import InfeasibleRequestError
 from trialhead._model.resources import Slot
 from trialhead._model.specs import Reason, RetryLimits
+from trialhead._project import code
 from trialhead.train._run.program import CheckpointsQuery, ValidationProgram
 from trialhead.train.validation import ValidationConfig, ValidationTaskConfig
 

@@ -11,17 +11,17 @@ import weakref
 from typing import Any
 
 from trialhead._checkpoints.checkpoint import Checkpoint, storage_of
-from trialhead._driver import code
 from trialhead._driver.driver import Charter, Driver
-from trialhead._driver.location import claim_name, parent_storage, timestamp
 from trialhead._driver.run import Run
-from trialhead._driver.variables import flag_from_env
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model.checks import check_seconds
 from trialhead._model.layout import sweep_address
 from trialhead._model.values import Values, refuse_stand_ins
+from trialhead._os.variables import flag_from_env
+from trialhead._project import code
+from trialhead._setup.location import claim_name, parent_storage, timestamp
 from trialhead._storage import Storage
 from trialhead._worker.payload import Payload
 from trialhead.tune import checkpoint

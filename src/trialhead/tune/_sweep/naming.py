@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trialhead._driver.location import timestamp
-from trialhead._driver.variables import count_from_env
 from trialhead._model.capture import short_repr
+from trialhead._os.variables import count_from_env
+from trialhead._setup.location import timestamp
 from trialhead.tune.search.sample import Function
 
 _UNSAFE_IN_TAG = re.compile(r"[^a-zA-Z0-9_-]+")

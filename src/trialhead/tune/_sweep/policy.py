@@ -13,11 +13,9 @@ from msgspec.structs import replace
 
 from trialhead._core.retries import pause_left
 from trialhead._core.state import Job
-from trialhead._driver.code import unpicklable
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
-from trialhead._driver.variables import count_from_env, seconds_from_env
 from trialhead._history import error_of
 from trialhead._model import events as ev
 from trialhead._model.capture import is_plain
@@ -29,6 +27,8 @@ from trialhead._model.secrets import HIDDEN, is_hidden, secrecy_at
 from trialhead._model.specs import Reason
 from trialhead._model.units import count_of
 from trialhead._model.values import MAX_DEPTH, opaque_leaves
+from trialhead._os.variables import count_from_env, seconds_from_env
+from trialhead._project.code import unpicklable
 from trialhead._worker.payload import Payload
 from trialhead.tune._sweep import naming
 from trialhead.tune._sweep.controller import Controller

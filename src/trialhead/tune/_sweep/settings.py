@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from trialhead._driver.code import name_of
-from trialhead._driver.variables import flag_from_env
 from trialhead._model.checks import check_folder_name, check_seconds
 from trialhead._model.metric_names import retention_of
 from trialhead._model.specs import Mode, Objective, RetryLimits, RunSpec
 from trialhead._model.values import flatten
+from trialhead._os.variables import flag_from_env
+from trialhead._project.code import name_of
 from trialhead.tune._sweep.arguments import checked_trainable
 from trialhead.tune.callback import Callback
 from trialhead.tune.config import (

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from trialhead._driver.location import timestamp
+from trialhead._setup.location import timestamp
 from trialhead.tune.trainable import Trainable
 
 

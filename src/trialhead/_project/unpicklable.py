@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from trialhead._driver.script_parts import code_objects
+from trialhead._project.script_parts import code_objects
 from trialhead._worker import payload
 
 

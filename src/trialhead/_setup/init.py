@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trialhead._driver.variables import seconds_from_env
 from trialhead._engines.settings import EngineSettings
 from trialhead._model.errors import MissingExtraError
 from trialhead._model.resources import total
+from trialhead._os.variables import seconds_from_env
 
 if TYPE_CHECKING:
     from trialhead._engines.protocol import Engine
@@ -215,7 +215,7 @@ def _settings_from(
         raise ValueError(f"memory is {memory!r}, and it is counted in bytes. For 4 GB, pass memory=4e9.")
     env = {}
     if env_file is not None:
-        from trialhead._driver.env_file import read_env_file
+        from trialhead._setup.env_file import read_env_file
 
         env = read_env_file(env_file)
     for name, value in runtime_env.get("env_vars", {}).items():

@@ -10,7 +10,7 @@ from trialhead._core.pool import Pool, split_for_lending
 from trialhead._model.resources import Node, Request, Slot, Wait
 
 
-class Reservations:
+class ExclusiveAllocator:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = tuple(nodes)
         self._pool = Pool(nodes)
@@ -55,3 +55,6 @@ class Reservations:
             return False
         self._lent.pop(key, None)
         return True
+
+    def set_blocked(self, slots: Sequence[Slot]) -> None:
+        pass

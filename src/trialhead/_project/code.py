@@ -10,13 +10,13 @@ import types
 from functools import partial
 from typing import Any
 
-from trialhead._driver import init
-from trialhead._driver.provenance import git_state, own_command, package_versions
-from trialhead._driver.script_parts import bytecode_of, parts_used, script_file
-from trialhead._driver.snapshot import Imports, Snapshot
 from trialhead._engines.local.template import recipe_for
 from trialhead._model.capture import short_repr
 from trialhead._model.provenance import Provenance
+from trialhead._project.provenance import git_state, own_command, package_versions
+from trialhead._project.script_parts import bytecode_of, parts_used, script_file
+from trialhead._project.snapshot import Imports, Snapshot
+from trialhead._setup import init
 from trialhead._worker import frozen, payload, session
 from trialhead._worker.payload import Payload
 
@@ -30,7 +30,7 @@ def pack(program: Any, what: str, parts: dict[str, Any]) -> Payload:
 
 
 def unpicklable(what: str, parts: dict[str, Any], error: Exception) -> TypeError:
-    from trialhead._driver.unpicklable import find_culprit
+    from trialhead._project.unpicklable import find_culprit
 
     trail, value = find_culprit(iter(parts.items()), set()) or ([], None)
     culprit = f"{' -> '.join(trail)} is {short_repr(value)}" if trail else "something in it can't be pickled"

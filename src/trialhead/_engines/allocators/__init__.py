@@ -1,0 +1,1 @@
+"""Allocators decide which slots each request gets. See `protocol.Allocator`."""
