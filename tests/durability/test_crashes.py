@@ -188,7 +188,10 @@ def test_a_delete_that_an_outage_held_up_is_dropped_if_the_run_has_a_new_driver(
         syncs.append(journal.sync())
         relay.cut()
 
-    ledger = Ledger(SimpleNamespace(state=None, storage=storage, journal=SimpleNamespace(sync=sync)))
+    view = SimpleNamespace(every_job={}, every_checkpoint={})
+    ledger = Ledger(
+        SimpleNamespace(state=None, view=view, storage=storage, journal=SimpleNamespace(sync=sync))
+    )
     with pytest.raises(LeaseLostError):
         ledger._remove("epoch2")
     assert storage.exists("epoch2/model")

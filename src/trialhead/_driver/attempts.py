@@ -205,9 +205,7 @@ class Attempts:
             reason = gang.requeue_reason or Reason("interrupted", "its workers were stopped")
             self._run.record(ev.JobRequeued(now, job.id, reason))
         self._services.ledger.prune(job)
-        if gang.job.attempts[-1].resume_from is not None:
-            source = self._state.checkpoints[gang.job.attempts[-1].resume_from]
-            self._services.ledger.prune(self._state.jobs[source.job])
+        self._services.ledger.prune_owner_of(job.attempts[-1].resume_from)
 
 
 def _storage_breakdown(failure: Failure, storage: Storage, job: Job) -> StorageError | None:

@@ -108,6 +108,8 @@ class Driver:
             self.run.view.apply(event)
             if observe:
                 observe(event)
+            if isinstance(event, ev.AttemptStarted):
+                self.run.view.settle()
         self._journal_notices = list(history.notices)
         if state.created and state.kind != kind:
             raise ValueError(f"{self.run.storage.uri} holds a {state.kind} run. Give this one another name.")
@@ -206,7 +208,7 @@ class Driver:
 
             if change := latest_change(run.state):
                 run.note("warning", change.kind, change.message, **change.facts)
-        for job in run.state.jobs.values():
+        for job in run.view.every_job.values():
             if job.awaits_save and job.status == "TERMINATED":
                 reason = Reason("interrupted", "it was cut off before its last checkpoint was saved")
                 run.record(ev.JobReopened(time.time(), job.id, reason))

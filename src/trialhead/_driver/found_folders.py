@@ -14,16 +14,16 @@ from trialhead._model import layout
 def note_found_folders(run: Run) -> None:
     """Looks before anything has run, and again when part of the journal may have been set aside."""
     state = run.state
-    if state.jobs and not accepts_damage():
+    if state.jobs_made and not accepts_damage():
         return
-    ours = {c.path for c in state.checkpoints.values() if c.state not in ("uploading", "deleted")}
+    ours = {c.path for c in run.view.every_checkpoint.values() if c.state not in ("uploading", "deleted")}
     found = folders_with_files(run.storage, but={layout.INTERNAL, *state.earlier_folders})
     if not (new := found - ours - state.found_folders):
         return
     run.record(ev.FoldersFound(time.time(), tuple(sorted(new))))
     from trialhead._history.ray_import.train import SNAPSHOT
 
-    if state.kind == "train" and not state.jobs and run.storage.is_file(SNAPSHOT):
+    if state.kind == "train" and not state.jobs_made and run.storage.is_file(SNAPSHOT):
         run.note(
             "warning",
             "ray-run-found",

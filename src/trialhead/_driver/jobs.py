@@ -74,8 +74,10 @@ class Jobs:
 
     def prune(self, checkpoint: StoredCheckpoint) -> None:
         """Applies retention again, after this checkpoint's score or use has changed."""
-        services = self._get_services()
-        services.ledger.prune(services.run.state.jobs[checkpoint.job])
+        self._get_services().ledger.prune_owner_of(checkpoint.id)
+
+    def prune_finished(self) -> None:
+        self._get_services().ledger.prune_finished()
 
     def has_room(self, request: Request) -> bool:
         """Whether a new job like this would start now, or would make an autoscaler add a node."""

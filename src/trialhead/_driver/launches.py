@@ -64,7 +64,7 @@ class Launches:
         attempt = job.attempts[-1]
         if attempt.resume_from is None:
             return m.ResumePoint()
-        checkpoint = self._run.state.checkpoints[attempt.resume_from]
+        checkpoint = self._run.view.every_checkpoint[attempt.resume_from]
         return m.ResumePoint(
             checkpoint.path, attempt.start_iteration, attempt.start_total_s, checkpoint.metrics()
         )

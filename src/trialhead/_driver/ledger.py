@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -25,56 +25,89 @@ from trialhead._storage import Storage
 logger = logging.getLogger("trialhead.checkpoints")
 
 WRITE_BACK_S = 60.0  # Linux writes a file back within about 30 s.
+_MAX_CHECKED = 8  # Once one is lost there is room for the new one, so the rest can wait.
 _INCOMPLETE = Reason("incomplete", "it was incomplete: its upload never finished")
+
+
+class _Folders:
+    """The paths of one job's present checkpoints, so that no question about a path walks them all."""
+
+    def __init__(self, present: Iterable[StoredCheckpoint]) -> None:
+        self.at: dict[str, list[int]] = {}
+        self.below: Counter[str] = Counter()  # How many lie inside each folder.
+        for checkpoint in present:
+            self.add(checkpoint)
+
+    def add(self, checkpoint: StoredCheckpoint) -> None:
+        self.at.setdefault(checkpoint.path, []).append(checkpoint.id)
+        self.below.update(_parents(checkpoint.path))
+
+    def discard(self, checkpoint: StoredCheckpoint) -> None:
+        if checkpoint.id in (here := self.at.get(checkpoint.path, [])):
+            here.remove(checkpoint.id)
+            self.below.subtract(_parents(checkpoint.path))
+            if not here:
+                del self.at[checkpoint.path]
+
+    def nest_with(self, path: str) -> bool:
+        return self.below[path] > 0 or any(parent in self.at for parent in _parents(path))
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 class Ledger:
     def __init__(self, run: Run) -> None:
         self._run, self._state = run, run.state
+        self._jobs, self._checkpoints = run.view.every_job, run.view.every_checkpoint
         self._uploading: dict[int, StoredCheckpoint] = {}
         self._removing: Counter[str] = Counter()
         self._spent_traces: deque[str] = deque()  # Of removals whose outcome is recorded.
-        self._damaged: dict[str, StoredCheckpoint] = {}  # By path.
+        self._damaged: dict[str, int] = {}  # By path.
+        self._folders: dict[str, _Folders] = {}  # By job, while it runs or is pruned.
         self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
-        self._finished_holders: dict[str, Job] = {}
+        self._finished_holders: list[str] = []  # The finished jobs that still have checkpoints.
 
     def recover(self) -> None:
         """Finishes what a dead driver left half done."""
         note_found_folders(self._run)
-        settled = (c for c in self._state.checkpoints.values() if c.traced and c.state != "deleting")
+        settled = (c for c in self._checkpoints.values() if c.traced and c.state != "deleting")
         if traces := set(map(removal.trace_of, settled)):
             for name in self._run.storage.folders(removal.TRACES):
                 if (trace := f"{removal.TRACES}/{name}") in traces:
                     self._clear_trace(trace)
-        for checkpoint in list(self._state.checkpoints.values()):
+        for checkpoint in self._checkpoints.values():
             if checkpoint.committed_at is not None:
                 self._damaged.pop(checkpoint.path, None)
             if checkpoint.state == "damaged":
-                self._damaged[checkpoint.path] = checkpoint
+                self._damaged[checkpoint.path] = checkpoint.id
             incomplete = checkpoint.state == "uploading" and checkpoint.path not in self._state.found_folders
             if incomplete or checkpoint.state == "deleting":
                 self.delete(checkpoint, checkpoint.reason or _INCOMPLETE)
-        for job in self._state.jobs.values():
+        for job in self._jobs.values():
             if job.checkpoints:
                 if retention.beyond_num_to_keep(self._state, job):  # None goes in favour of a lost one.
                     for checkpoint in self._present(job):
                         if fault := self._check_of(checkpoint)():
                             self._lose(checkpoint, fault)
-                self.prune(job)
+                self.prune(self._jobs[job.id])
 
     def begin(self, job: Job, path: str, by_user: bool, then: Callable[[StoredCheckpoint], None]) -> None:
         """Calls back when the intent is recorded and `path` holds no other checkpoint."""
         if not by_user:
             self._check_best(job)
-            path = self._free_name(path, self._present(job))
+            path = self._free_name(job, path)
         checkpoint = self._record_intent(job, path, by_user)
         self._uploading[checkpoint.id] = checkpoint
         go_on = partial(self._run.when_durable, partial(then, checkpoint))
 
         def make_room() -> None:
-            holder = next((c for c in self._present(job) if c.path == path), None) or self._damaged.get(path)
-            if holder and not by_user and checkpoint.state == "uploading":
-                self._move_aside(holder, checkpoint, go_on)
+            if by_user or checkpoint.id not in self._uploading:
+                go_on()
+            elif (holder := self._folders_of(job).at.get(path, [self._damaged.get(path)])[0]) is not None:
+                self._move_aside(self._checkpoints[holder], checkpoint, go_on)
             else:
                 go_on()
 
@@ -97,9 +130,10 @@ class Ledger:
         validation: Values | None,
     ) -> None:
         del self._uploading[checkpoint.id]
-        job = self._state.jobs[checkpoint.job]
-        replaced = [c for c in self._present(job) if c.path == (path or checkpoint.path)]
+        folders = self._folders_of(self._jobs[checkpoint.job])
+        replaced = [self._checkpoints[number] for number in folders.at.get(path or checkpoint.path, ())]
         self._run.record(ev.CheckpointCommitted(time.time(), checkpoint.id, files, path, validation))
+        folders.add(checkpoint)
         self._damaged.pop(checkpoint.path, None)
         for earlier in replaced:
             self.delete(earlier, Reason("replaced", "a later report registered the same folder as its own"))
@@ -116,14 +150,25 @@ class Ledger:
         for checkpoint, reason in retention.beyond_num_to_keep(self._state, job):
             self.delete(checkpoint, reason)
         if self._state.spec.retention.keep_best_trials and job.ended and job.live is None:
-            holders = {**self._finished_holders, job.id: job}
-            self._finished_holders = {
-                j.id: j for j in holders.values() if j.checkpoints and j.status == "TERMINATED"
-            }
-            for checkpoint, reason in retention.beyond_best_trials(
-                self._state, self._finished_holders.values()
-            ):
+            holders = map(self._jobs.__getitem__, dict.fromkeys((*self._finished_holders, job.id)))
+            finished = [it for it in holders if it.checkpoints and it.status == "TERMINATED"]
+            self._finished_holders = [it.id for it in finished]
+            for checkpoint, reason in retention.beyond_best_trials(self._state, finished):
                 self.delete(checkpoint, reason)
+            for other in self._finished_holders:
+                self._folders.pop(other, None)
+        if job.live is None:
+            self._folders.pop(job.id, None)
+
+    def prune_owner_of(self, checkpoint: int | None) -> None:
+        """Applies retention again, after this checkpoint's score or use has changed."""
+        if checkpoint is not None:
+            self.prune(self._jobs[self._checkpoints[checkpoint].job])
+
+    def prune_finished(self) -> None:
+        """Under a `Repeater`, keep_best_trials waits for the end of the search."""
+        for job in self._finished_holders[:1]:
+            self.prune(self._jobs[job])
 
     def delete(self, checkpoint: StoredCheckpoint, reason: Reason) -> None:
         """The only way that anything leaves a run's storage: intent, removal, outcome."""
@@ -131,14 +176,16 @@ class Ledger:
         is_retry = checkpoint.state == "deleting"
         traced = checkpoint.traced or not is_retry
         self._run.record(ev.CheckpointDeleting(time.time(), checkpoint.id, reason, traced))
-        living = (*self._present(self._state.jobs[checkpoint.job]), *self._uploading.values())
-        shared = any(retention.overlaps(path, other.path) for other in living)
+        job = self._jobs[checkpoint.job]
+        (folders := self._folders_of(job)).discard(checkpoint)
+        shared = path in folders.at or folders.nest_with(path)
+        shared = shared or any(retention.overlaps(path, other.path) for other in self._uploading.values())
         shared = shared or (path in self._damaged and checkpoint.committed_at is None)
         if shared or (checkpoint.by_user and checkpoint.committed_at is None):
             self._run.record(ev.CheckpointDeleted(time.time(), checkpoint.id))
             return
 
-        successors = [c.path for c in self._present(self._state.jobs[checkpoint.job])[-1:]]
+        successors = [self._checkpoints[number].path for number in job.checkpoints[-1:]]
 
         def remove() -> ev.CheckpointDeleted | Fault:
             try:
@@ -169,7 +216,7 @@ class Ledger:
     def ready_to_resume(self, job: Job) -> bool:
         """Whether its checkpoint has just been seen whole. One that isn't gives way to the one before."""
         while job.resume_from is not None:
-            checkpoint = self._state.checkpoints[job.resume_from]
+            checkpoint = self._checkpoints[job.resume_from]
             known = self._resumable.get(job.id)
             if known and known[0] == checkpoint.id:
                 if known[1]:
@@ -188,7 +235,7 @@ class Ledger:
         keep, storage = self._state.spec.retention.num_to_keep, self._run.storage
         if not self._state.spec.retention.score or keep is None or len(job.checkpoints) < keep:
             return
-        kept = [(c, c.path) for c in self._present(job)]
+        kept = [(c, c.path) for c in map(self._checkpoints.__getitem__, job.checkpoints[:_MAX_CHECKED])]
 
         def look() -> list[Fault]:
             faults = []
@@ -201,7 +248,7 @@ class Ledger:
 
         def report(faults: list[Fault]) -> None:
             for (checkpoint, _), fault in zip(kept, faults, strict=False):
-                if checkpoint.state == "present":
+                if self._checkpoints[checkpoint.id].state == "present":
                     self._lose(checkpoint, fault)
 
         if storage.local_root is not None:
@@ -223,7 +270,7 @@ class Ledger:
 
     def _on_checked(self, job: Job, checkpoint: StoredCheckpoint, fault: Fault | None) -> None:
         self._run.wake()
-        if fault is None or checkpoint.state != "present":
+        if fault is None or self._checkpoints[checkpoint.id].state != "present":
             self._resumable[job.id] = (checkpoint.id, True)
             return
         self._lose(checkpoint, fault, job)
@@ -231,13 +278,15 @@ class Ledger:
     def _lose(self, checkpoint: StoredCheckpoint, fault: Fault, resumer: Job | None = None) -> None:
         state, detail = fault
         self._run.record(ev.CheckpointLost(time.time(), checkpoint.id, state, detail))
+        if folders := self._folders.get(checkpoint.job):
+            folders.discard(checkpoint)
         if state == "damaged":
-            self._damaged[checkpoint.path] = checkpoint
+            self._damaged[checkpoint.path] = checkpoint.id
         uri = self._run.storage.uri_of(checkpoint.path)
         message = f"Checkpoint {uri} is {state} ({detail}), and trialhead did not delete it."
         if resumer is not None:
-            before = resumer.resume_from
-            instead = "the start" if before is None else self._state.checkpoints[before].path
+            before = self._jobs[resumer.id].resume_from
+            instead = "the start" if before is None else self._checkpoints[before].path
             message += f" Resuming from {instead} instead."
         job = resumer.id if resumer else checkpoint.job
         self._run.note("warning", "checkpoint-missing", message, job, checkpoint=checkpoint.id)
@@ -287,24 +336,31 @@ class Ledger:
         self._run.background.submit(clear, report)
 
     def _present(self, job: Job) -> list[StoredCheckpoint]:
-        return [self._state.checkpoints[number] for number in job.checkpoints]
+        return [self._checkpoints[number] for number in job.checkpoints]
+
+    def _folders_of(self, job: Job) -> _Folders:
+        if job.id not in self._folders:
+            self._folders[job.id] = _Folders(self._present(job))
+        return self._folders[job.id]
 
     def _record_intent(self, job: Job, path: str, by_user: bool) -> StoredCheckpoint:
         number = self._state.checkpoints_made
         self._run.record(ev.CheckpointBegun(time.time(), number, job.id, path, by_user))
         return self._state.checkpoints[number]
 
-    def _free_name(self, path: str, present: Iterable[StoredCheckpoint]) -> str:
+    def _free_name(self, job: Job, path: str) -> str:
         """The name itself, unless what has it now can't be moved out of the way."""
-        in_use = (*self._uploading.values(), *(c for c in present if c.validation == "pending"))
+        folders = self._folders_of(job)
         if path in self._state.found_folders:
             message = (
                 f"Some checkpoints' names in {self._run.storage.uri} belong to folders that this run's "
                 "journal doesn't account for. Those are left alone, and the new ones get a number added."
             )
             self._run.note("warning", "folder-taken", message)
-        elif not any(c.path == path for c in in_use) and not any(
-            c.path.startswith(f"{path}/") for c in (*in_use, *present)
+        elif not (
+            folders.below[path]
+            or any(self._checkpoints[number].validation == "pending" for number in folders.at.get(path, ()))
+            or any(f"{c.path}/".startswith(f"{path}/") for c in self._uploading.values())
         ):
             return path
         return self._numbered(f"{path}.", self._state.checkpoints_made)
@@ -329,15 +385,17 @@ class Ledger:
             return None
 
         def vacate(gone: Fault | None) -> None:
-            if newer.state != "uploading":  # Its workers are gone, and the next ones may be reading this one.
+            if newer.id not in self._uploading:  # Its workers are gone, and the next may be reading this one.
                 self._run.background.submit(partial(self._remove, aside))
                 return
-            if holder.state in ("present", "damaged") and holder.path == path:
+            current = self._checkpoints[holder.id]
+            if current.state in ("present", "damaged") and current.path == path:
                 self._damaged.pop(path, None)
                 if gone:
-                    self._lose(holder, gone)
+                    self._lose(current, gone)
                 else:
                     self._run.record(ev.CheckpointMoved(time.time(), holder.id, aside))
+                    self._folders.pop(holder.job, None)
             else:
                 self._run.background.submit(partial(self._remove, aside))
             self._run.background.submit(partial(self._remove, path), lambda _: then())

@@ -30,7 +30,7 @@ class MemoryGuard:
         self._run, self._workers, self._gangs = run, workers, gangs
         self._limits = {node.id: int(node.resources.get("memory", 0)) for node in run.state.nodes}
         self._recent_peaks: deque[int] = deque(maxlen=31)
-        self._ran_out = any(job.learned_memory for job in run.state.jobs.values())
+        self._ran_out = any(job.learned_memory for job in run.view.every_job.values())
 
     def wait_for(self, job: Job) -> Wait | None:
         if not self._ran_out:

@@ -146,8 +146,8 @@ class Reports:
             self._run.when_flushed(partial(self._answer, report.waiters, m.Verdict(go_on, self.save_wanted)))
             return
         self._ledger.prune(self._job)
-        if borrowed is not None and (lender := self._run.state.checkpoints[borrowed].job) != self._job.id:
-            self._ledger.prune(self._run.state.jobs[lender])
+        if borrowed is not None and self._run.view.every_checkpoint[borrowed].job != self._job.id:
+            self._ledger.prune_owner_of(borrowed)
         verdict = m.Verdict(go_on, self.save_wanted, report.checkpoint.path)
         instead = None if report.predates_restart or not go_on else self.instead_of_next_commit_reply
         reply = instead or partial(self._answer, report.waiters, verdict)

@@ -73,7 +73,7 @@ def fit(
             raise ControllerError(error) from None
     if driver.interrupted_by:
         raise KeyboardInterrupt
-    job = run.state.jobs[JOB]
+    job = run.view.every_job[JOB]
     if job.failure:
         raise _error(run.view, job)
     result = Result._of(run.view, job)

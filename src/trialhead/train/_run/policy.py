@@ -46,7 +46,7 @@ class TrainPolicy:
         self._request, self._payload, self._reporters = request, payload, reporters
         self._has_callbacks = bool(context.run_config.callbacks)
         self._validations = Validations(run, jobs, validation, context.run_config._env(), payload.sources)
-        self._is_resumed = JOB in run.state.jobs
+        self._is_resumed = JOB in run.view.every_job
         self._looked_for_room_at = time.monotonic()
         run.objects.hide(context.run_config._env())  # Output and errors may quote these too.
         self._config = outline_of(context.train_loop_config, run.objects.secrets)
@@ -71,7 +71,7 @@ class TrainPolicy:
             case ev.Reported(checkpoint=None) if self._has_callbacks:
                 self._run.when_flushed(partial(self._after_report, event))
             case ev.CheckpointCommitted():
-                checkpoint = self._state.checkpoints[event.checkpoint]
+                checkpoint = self._run.view.every_checkpoint[event.checkpoint]
                 if event.awaits_validation is not None:
                     self._validations.submit(checkpoint)
                 if self._has_callbacks and checkpoint.row:
@@ -79,19 +79,19 @@ class TrainPolicy:
             case ev.AttemptStarted(job="train"):
                 self._announce(event)
             case ev.AttemptEnded(job="train") if event.failure and self._has_callbacks:
-                errors = errors_by_rank(self._run.view, self._state.jobs[JOB].attempts[-1])
+                errors = errors_by_rank(self._run.view, self._run.view.every_job[JOB].attempts[-1])
                 self._run.when_flushed(partial(self._call, "after_exception", worker_exceptions=errors))
             case ev.JobEnded() if event.job != JOB:
-                self._validations.on_ended(self._state.jobs[event.job])
+                self._validations.on_ended(self._run.view.every_job[event.job])
 
     def advance(self) -> bool:
         self._grow_if_there_is_room()
-        self._validations.refuse_hopeless_waits(self._state.jobs[JOB])
+        self._validations.refuse_hopeless_waits(self._run.view.every_job[JOB])
         return bool(self._state.pending or self._state.live)
 
     def candidates(self) -> Iterator[Job]:
         if JOB in self._state.pending:
-            yield self._state.jobs[JOB]
+            yield self._run.view.every_job[JOB]
         if validation := self._validations.next_job():
             yield validation
 
@@ -109,10 +109,10 @@ class TrainPolicy:
         )
 
     def answer(self, job: Job, question: Any, reply: Callable[[Any], None]) -> None:
-        self._validations.answer(self._state.jobs[JOB], question, reply)
+        self._validations.answer(self._run.view.every_job[JOB], question, reply)
 
     def end(self) -> None:
-        if JOB in self._state.jobs and self._state.jobs[JOB].status == "TERMINATED":
+        if JOB in self._run.view.every_job and self._run.view.every_job[JOB].status == "TERMINATED":
             self._note_changes(
                 "config-unused",
                 "The loop reported nothing under the new train_loop_config ({}), so the result is the "
@@ -120,7 +120,7 @@ class TrainPolicy:
             )
 
     def _note_changes(self, code: str, message: str) -> None:
-        if changed := changed_keys(self._state.jobs[JOB].result_config, self._config):
+        if changed := changed_keys(self._run.view.every_job[JOB].result_config, self._config):
             shown = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changed.items()]
             text = message.format(listing(shown, MAX_CHANGES_SHOWN))
             self._run.note("warning", code, text, JOB, keys=list(changed))
@@ -129,7 +129,7 @@ class TrainPolicy:
         if not name:
             return f"checkpoint_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S.%f}"
         # Replacing or deleting the outer one would take the inner one with it.
-        kept = (self._state.checkpoints[number].path for number in job.checkpoints)
+        kept = (self._run.view.every_checkpoint[number].path for number in job.checkpoints)
         if other := next((path for path in kept if path != name and overlaps(path, name)), None):
             instead = f"{name.replace('/', '-')}.{self._state.checkpoints_made}"
             message = f"Checkpoints can't be nested, as {name} and {other} would be. Using {instead}."
@@ -139,7 +139,7 @@ class TrainPolicy:
 
     def _announce(self, event: ev.AttemptStarted) -> None:
         if self._is_resumed and event.resume_from is not None:
-            path = self._state.checkpoints[event.resume_from].path
+            path = self._run.view.every_checkpoint[event.resume_from].path
             message = (
                 f"Resuming {self._run.view.name} from {path}, since a run of that name is stored in "
                 f"{self._run.storage.uri}. A new name starts afresh."
@@ -151,7 +151,10 @@ class TrainPolicy:
             self._run.note("info", "elastic", message, JOB, workers=len(event.slots))
 
     def _grow_if_there_is_room(self) -> None:
-        job, interval = self._state.jobs[JOB], self._context.scaling_config.elastic_resize_monitor_interval_s
+        job, interval = (
+            self._run.view.every_job[JOB],
+            self._context.scaling_config.elastic_resize_monitor_interval_s,
+        )
         if job.live is None or len(job.live.slots) == len(self._request.bundles):
             return
         if time.monotonic() - self._looked_for_room_at >= interval:
@@ -165,7 +168,7 @@ class TrainPolicy:
 
     def _after_report(self, report: ev.Reported) -> None:
         metrics = self._run.objects.revive([report.metrics, *report.other_ranks])
-        stored = None if report.checkpoint is None else self._state.checkpoints[report.checkpoint]
+        stored = None if report.checkpoint is None else self._run.view.every_checkpoint[report.checkpoint]
         checkpoint = stored and checkpoint_at(self._run.storage, stored.path)
         self._call("after_report", metrics=metrics, checkpoint=checkpoint)
 

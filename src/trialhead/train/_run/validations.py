@@ -47,10 +47,10 @@ class Validations:
     def begin(self) -> None:
         if self._config:
             self._jobs.check(self._config._request(), "ray_remote_kwargs")
-        for checkpoint in list(self._state.checkpoints.values()):
+        for checkpoint in self._run.view.every_checkpoint.values():
             if checkpoint.validation != "pending":
                 continue
-            job = self._state.jobs.get(f"{_PREFIX}{checkpoint.id}")
+            job = self._run.view.every_job.get(f"{_PREFIX}{checkpoint.id}")
             if job and job.ended:
                 self.on_ended(job)
             elif self._config and checkpoint.state == "present":
@@ -62,7 +62,7 @@ class Validations:
 
     def submit(self, checkpoint: StoredCheckpoint) -> None:
         assert self._config
-        if (name := f"{_PREFIX}{checkpoint.id}") not in self._state.jobs:
+        if (name := f"{_PREFIX}{checkpoint.id}") not in self._run.view.every_job:
             self._run.record(ev.JobSubmitted(time.time(), name, name, "validation", self._config._request()))
 
     def next_job(self) -> Job | None:
@@ -129,7 +129,7 @@ class Validations:
             self._respond(training, reply)
 
     def _respond(self, training: Job, reply: Callable[[Any], None]) -> None:
-        kept = map(self._state.checkpoints.__getitem__, training.checkpoints)
+        kept = map(self._run.view.every_checkpoint.__getitem__, training.checkpoints)
         reply([(c.path, self._run.objects.revive(c.metrics()), _STATUSES[c.validation]) for c in kept])
 
     def _record(
@@ -137,12 +137,14 @@ class Validations:
     ) -> None:
         self._run.record(ev.CheckpointValidated(time.time(), checkpoint.id, outcome, metrics, error))
         self._jobs.prune(checkpoint)
-        if not self._any_pending(training := self._state.jobs[checkpoint.job]):
+        if not self._any_pending(training := self._run.view.every_job[checkpoint.job]):
             while self._waiters:
                 self._respond(training, self._waiters.popitem()[0])
 
     def _any_pending(self, training: Job) -> bool:
-        return any(self._state.checkpoints[number].validation == "pending" for number in training.checkpoints)
+        return any(
+            self._run.view.every_checkpoint[number].validation == "pending" for number in training.checkpoints
+        )
 
     def _checkpoint_of(self, job: Job) -> StoredCheckpoint:
-        return self._state.checkpoints[int(job.id.removeprefix(_PREFIX))]
+        return self._run.view.every_checkpoint[int(job.id.removeprefix(_PREFIX))]

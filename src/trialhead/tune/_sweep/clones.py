@@ -16,7 +16,7 @@ _PREFIX = "clone/"
 
 
 class _Clone(NamedTuple):
-    donor: Job
+    donor: str
     config: dict[str, Any]
     reason: Reason
     iteration: int  # The donor's checkpoint must be at least this recent.
@@ -38,7 +38,7 @@ class Clones:
     def restore(self) -> None:
         for name, saved in self._state.plugins.items():
             if name.startswith(_PREFIX) and saved:
-                donor, config = self._state.jobs[saved["donor"]], self._run.objects.revive(saved["config"])
+                donor, config = saved["donor"], self._run.objects.revive(saved["config"])
                 reason = Reason(saved["kind"], saved["message"], saved["facts"])
                 self._waiting[name.removeprefix(_PREFIX)] = _Clone(donor, config, reason, saved["iteration"])
 
@@ -47,7 +47,7 @@ class Clones:
         if not donor.row_count:
             return 0
         source = donor.resume_from
-        borrowed = source is not None and self._state.checkpoints[source].job != donor.id
+        borrowed = source is not None and self._run.view.every_checkpoint[source].job != donor.id
         just_cloned = borrowed and source != donor.attempts[-1].resume_from
         due = self._jobs.is_saving(donor) or (donor.status == "PAUSED" and not just_cloned)
         return donor.last_row.report.iteration if due else 0
@@ -55,10 +55,12 @@ class Clones:
     def holds(self, job: Job) -> bool:
         """A clone can't start yet. Nor can its donor, whose next checkpoint would be taken instead."""
         waiting = self._waiting
-        return bool(waiting) and (job.id in waiting or any(clone.donor is job for clone in waiting.values()))
+        return bool(waiting) and (
+            job.id in waiting or any(clone.donor == job.id for clone in waiting.values())
+        )
 
     def add(self, job: Job, donor: Job, config: dict[str, Any], reason: Reason, iteration: int) -> None:
-        clone = self._waiting[job.id] = _Clone(donor, config, reason, iteration)
+        clone = self._waiting[job.id] = _Clone(donor.id, config, reason, iteration)
         if self._must_wait(job, clone):
             saved = {"donor": donor.id, "config": self._run.objects.capture(config), "iteration": iteration}
             saved |= {"kind": reason.kind, "message": reason.message, "facts": reason.facts}
@@ -72,32 +74,43 @@ class Clones:
     def apply(self) -> Iterator[tuple[Job, dict[str, Any]]]:
         """Makes those that need wait no longer, and yields each with its new config."""
         for trial_id, clone in list(self._waiting.items()):
-            job = self._state.jobs[trial_id]
+            job = self._run.view.every_job[trial_id]
             if trial_id not in self._waiting or (not job.ended and self._must_wait(job, clone)):
                 continue
             del self._waiting[trial_id]
-            if not job.ended and (source := clone.donor.resume_from) is not None:
+            if not job.ended and (source := self._run.view.every_job[clone.donor].resume_from) is not None:
                 config = self._run.objects.capture(clone.config)
                 self._run.record(ev.JobChanged(time.time(), job.id, clone.reason, config, None, source))
                 yield job, clone.config
             self.discard(trial_id)
 
     def donors_to_rerun(self) -> list[Job]:
-        behind = {clone.donor.id: clone.donor for clone in self._waiting.values() if self._is_behind(clone)}
+        behind = {
+            c.donor: self._run.view.every_job[c.donor] for c in self._waiting.values() if self._is_behind(c)
+        }
         return [donor for donor in behind.values() if donor.live is None]
 
     def has_caught_up(self, job: Job) -> bool:
         """Whether its latest report is one whose save was lost, and that a clone waits for."""
         return not self._jobs.is_saving(job) and any(
-            clone.donor is job and self._is_behind(clone) and job.last_row.report.iteration >= clone.iteration
+            clone.donor == job.id
+            and self._is_behind(clone)
+            and job.last_row.report.iteration >= clone.iteration
             for clone in self._waiting.values()
         )
 
     def _must_wait(self, job: Job, clone: _Clone) -> bool:
         """Until neither trial can still commit a checkpoint that would change the clone's source."""
-        return self._jobs.is_saving(clone.donor) or self._jobs.may_still_save(job) or self._is_behind(clone)
+        return (
+            self._jobs.is_saving(self._run.view.every_job[clone.donor])
+            or self._jobs.may_still_save(job)
+            or self._is_behind(clone)
+        )
 
     def _is_behind(self, clone: _Clone) -> bool:
-        source = clone.donor.resume_from
-        row = None if source is None else self._state.checkpoints[source].row
-        return not clone.donor.ended and (row.report.iteration if row else 0) < clone.iteration
+        source = self._run.view.every_job[clone.donor].resume_from
+        row = None if source is None else self._run.view.every_checkpoint[source].row
+        return (
+            not self._run.view.every_job[clone.donor].ended
+            and (row.report.iteration if row else 0) < clone.iteration
+        )

@@ -6,9 +6,12 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
+from trialhead._core.state import Job
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.run import Run
+from trialhead._history import History
 from trialhead._model import events as ev
 from trialhead._model.checks import check_folder_name
 from trialhead._model.resources import total
@@ -20,12 +23,47 @@ from trialhead.tune.execution.placement_groups import request_from
 from trialhead.tune.experiment import Trial
 
 
+class Trials(Sequence[Trial]):
+    """All of a sweep's trials. One that has ended is let go, and made again only if a plug-in asks for it."""
+
+    def __init__(self, run: History) -> None:
+        self._run = run
+        self._held: dict[int, Trial] = {}
+        self._let_go: WeakValueDictionary[int, Trial] = WeakValueDictionary()  # A plug-in may still have it.
+
+    def __len__(self) -> int:
+        return self._run.state.jobs_made
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        if isinstance(places, range):
+            return [self[place] for place in places]
+        return self._held.get(places) or self.of(self._run.job_at(places))
+
+    def __add__(self, others: list[Trial]) -> list[Trial]:
+        return [*self, *others]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def of(self, job: Job, new: Trial | None = None) -> Trial:
+        if (trial := self._held.get(job.index)) is None:
+            trial = self._held[job.index] = new or self._let_go.pop(job.index, None) or Trial(self._run, job)
+        trial._job = job
+        return trial
+
+    def let_go(self, job: Job) -> None:
+        trial = self._held.get(job.index)
+        if trial and vars(trial).keys() <= vars(Trial(self._run, job)).keys():  # No plug-in has added to it.
+            self._let_go[job.index] = self._held.pop(job.index)
+
+
 class Controller:
     def __init__(self, run: Run, jobs: Jobs, settings: Settings, source: Source, planned: int | None) -> None:
         self._run, self._jobs, self._settings, self._planned = run, jobs, settings, planned
         self.search_alg = source
         self.replaying = True
-        self.trials: list[Trial] = []
+        self.trials = Trials(run.view)
         self.live: dict[str, Trial] = {}
         self.clones = Clones(run, jobs)
         self._explained: dict[str, Reason] = {}
@@ -43,8 +81,8 @@ class Controller:
         return [trial for trial in self.live.values() if not trial._job.ended]
 
     def get_trial(self, trial_id: str) -> Trial | None:
-        job = self._run.state.jobs.get(trial_id)
-        return self.trials[job.index] if job else None
+        job = self._run.view.every_job.get(trial_id)
+        return self.trials.of(job) if job else None
 
     def cluster_resources(self) -> dict[str, float]:
         return total(node.resources for node in self._run.state.nodes)
@@ -84,7 +122,7 @@ class Controller:
 
     def apply_clones(self) -> None:
         for job, config in self.clones.apply():
-            self.trials[job.index].config = config
+            self.trials.of(job).config = config
 
     def resize_trial(self, trial: Trial, resources: Any) -> None:
         if self.replaying or trial._job.ended:

@@ -91,7 +91,7 @@ def fit(sweep: Sweep) -> History:
                 f"earlier one is now {address}."
             )
         if change and isinstance(settings.searcher, BasicVariantGenerator):
-            change.check_grid(run.state.jobs.values(), settings.searcher, run)
+            change.check_grid(run.view.every_job.values(), settings.searcher, run)
         if created and run.state.in_other_sweep:
             run.record(ev.SweepRestored(time.time(), created.run_id))
         assert run.state.created

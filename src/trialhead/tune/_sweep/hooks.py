@@ -9,13 +9,12 @@ from trialhead._driver.run import Run
 from trialhead._model import events as ev
 from trialhead._worker.metrics import Capture
 from trialhead.tune._sweep.settings import Settings
-from trialhead.tune.experiment import Trial
 
 SAVE_INTERVAL_S = 1.0
 
 
 class Hooks:
-    def __init__(self, run: Run, settings: Settings, trials: list[Trial]) -> None:
+    def __init__(self, run: Run, settings: Settings, trials: Any) -> None:
         self._run, self._settings, self._trials = run, settings, trials
         self._callbacks = settings.callbacks
         self._reporter = settings.run.progress_reporter

@@ -74,7 +74,7 @@ class TunePolicy:
         self._queue_length = count_from_env(
             "TUNE_MAX_PENDING_TRIALS_PG", 200 if self._scheduler_chooses else 16
         )
-        self._folders: set[str] = set()
+        self._folders: set[str] = set()  # Only those that a later trial could be given too.
         self._feasible: list[Request] = []
         self._stored_requests: dict[str, Request] = {}  # What the trainable asked for, before any scheduler.
         self._last_request = request_from(None)
@@ -84,13 +84,13 @@ class TunePolicy:
 
     def begin(self) -> None:
         self._referee.go_live()
-        self._folders = self._state.earlier_folders | {job.folder for job in self._state.jobs.values()}
         self._base_plan = self._make_base_plan()
         self._hooks.begin(self._planned)
         if self._resume is not None:
             reopen_trials(self._run, self._jobs, self._resume)
             for trial in self._controller.get_live_trials():
                 self._check_restored(trial)
+            self._stored_requests = {repr(request): request for request in self._stored_requests.values()}
             if self._space_change:
                 self._space_change.announce(self._run)
             return
@@ -111,6 +111,8 @@ class TunePolicy:
                 isinstance(event, ev.JobChanged) and event.reason.kind == "restored"
             ):
                 self._stored_requests[event.job] = event.request or self._stored_requests[event.job]
+            if isinstance(event, ev.JobSubmitted):
+                self._take_folder(event.folder, event.job)
             return
         if self._controller.clones and isinstance(event, ev.CheckpointCommitted):
             self._controller.apply_clones()
@@ -119,9 +121,7 @@ class TunePolicy:
         elif isinstance(event, ev.AttemptStarted):
             self._idled = False
         elif isinstance(event, ev.SearchEnded):  # Under Repeater, keep_best_trials waits for the means.
-            holders = (job for job in self._state.jobs.values() if job.ended and job.checkpoints)
-            if holder := next(holders, None):
-                self._jobs.prune(self._state.checkpoints[holder.checkpoints[-1]])
+            self._jobs.prune_finished()
         elif (
             isinstance(event, ev.JobEnded) and event.outcome == "failed" and self._settings.failures.fail_fast
         ):
@@ -151,7 +151,7 @@ class TunePolicy:
         return (job for job in waiting if job.status in ("PENDING", "PAUSED") and not clones.holds(job))
 
     def plan(self, job: Job) -> Plan:
-        config = self._controller.trials[job.index].config
+        config = self._controller.trials.of(job).config
         try:
             arguments = (pickle if type(config) is dict and is_plain(config) else cloudpickle).dumps(config)
         except Exception as error:
@@ -281,10 +281,15 @@ class TunePolicy:
             folder = self._run.objects.secrets.redact(folder).replace(HIDDEN, "hidden")
         else:
             folder = naming.folder_of(self._settings.name, trial.trial_id, trial.experiment_tag)
-        if folder in self._folders:  # Two trials in one folder would overwrite each other's checkpoints.
+        # Two trials in one folder would overwrite each other's checkpoints.
+        if folder in self._folders or folder in self._state.earlier_folders:
             folder = f"{folder}_{trial.trial_id}"
-        self._folders.add(folder)
+        self._take_folder(folder, trial.trial_id)
         return folder
+
+    def _take_folder(self, folder: str, trial_id: str) -> None:
+        if self._settings.tune.trial_dirname_creator or trial_id not in folder:
+            self._folders.add(folder)
 
     def _stored_request(self) -> Request:
         """For further trials of a restored trainable that doesn't say what it needs."""
@@ -294,7 +299,6 @@ class TunePolicy:
                 "The run's trials asked for resources that depend on their configs, and the restored "
                 "trainable asks for none. Wrap it in tune.with_resources again."
             )
-        self._stored_requests = {"": first}
         return first
 
     def _feasible_request(self, request: Request) -> Request:

@@ -86,12 +86,18 @@ class Referee:
             case ev.JobEnded() if event.outcome != "cancelled":
                 self._on_ended(jobs[event.job], event)
             case ev.JobReopened() if event.job not in controller.live:
-                trial = controller.live[event.job] = controller.trials[jobs[event.job].index]
+                trial = controller.live[event.job] = controller.trials.of(jobs[event.job])
                 self._scheduler.on_trial_add(controller, trial)
             case ev.SchedulerIdled():
                 self._scheduler.on_idle(controller)
             case ev.DriverStarted():
                 self._choose_audience()
+        if (
+            isinstance(event, (ev.JobEnded, ev.AttemptEnded))
+            and event.job not in self._state.live
+            and jobs[event.job].ended
+        ):
+            controller.trials.let_go(jobs[event.job])
 
     def _choose_audience(self) -> None:
         assert self._state.created
@@ -101,12 +107,10 @@ class Referee:
 
     def _on_submitted(self, event: ev.JobSubmitted) -> None:
         job, controller = self._state.jobs[event.job], self._controller
-        trial = self.arriving or Trial(self._run.view, job)
-        config = trial.config if self.arriving else None
-        trial._job, self.arriving = job, None
+        config = self.arriving.config if self.arriving else None
+        trial, self.arriving = controller.trials.of(job, self.arriving), None
         if config is not None:
             trial.config = config
-        controller.trials.append(trial)
         controller.live[job.id] = trial
         if controller.replaying:
             self._source.replay(event)
@@ -121,7 +125,7 @@ class Referee:
             self._on_result(job)
         if self._hooks and not self._controller.replaying:
             self._notify("on_trial_save", job)
-            self._notify("on_checkpoint", job, checkpoint=self._controller.trials[job.index].checkpoint)
+            self._notify("on_checkpoint", job, checkpoint=self._controller.trials.of(job).checkpoint)
 
     def _is_searching(self) -> bool:
         return self._source.searcher is not None or type(self._scheduler) is not FIFOScheduler
@@ -148,7 +152,7 @@ class Referee:
         if self._needs_no_decision(job):
             return
         settings, controller = self._settings, self._controller
-        trial, live = controller.trials[job.index], not controller.replaying
+        trial, live = controller.trials.of(job), not controller.replaying
         resume_from = job.resume_from
         result = result_of(self._state, job, job.last_row)
         del result["config"]
@@ -304,6 +308,6 @@ class Referee:
         if self._hooks and not self._controller.replaying:
             if is_last := hook in ("on_trial_complete", "on_trial_error"):
                 self._run.write_files()  # A callback may read or upload the trial's folder.
-            self._hooks.call(hook, trial=self._controller.trials[job.index], **arguments)
+            self._hooks.call(hook, trial=self._controller.trials.of(job), **arguments)
             if is_last:
                 self._hooks.save_states()

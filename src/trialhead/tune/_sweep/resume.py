@@ -13,7 +13,7 @@ from trialhead.tune.config import ResumeConfig
 
 
 def reopen_trials(run: Run, jobs: Jobs, config: ResumeConfig) -> None:
-    for job in list(run.state.jobs.values()):
+    for job in run.view.every_job.values():
         unfinished = job.cancelled or not job.ended
         action = (
             config.unfinished if unfinished else config.errored if job.status == "ERROR" else config.finished

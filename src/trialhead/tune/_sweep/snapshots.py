@@ -69,7 +69,7 @@ class Snapshots:
         if self._problem:
             message = f"The saved state of {self._name} did not load ({self._problem}), so it starts anew."
             self._run.note("warning", "searcher-not-restored", message)
-        return [entry for entry in self._recent if entry[0] not in self._run.state.jobs]
+        return [entry for entry in self._recent if entry[0] not in self._run.view.every_job]
 
     def _path(self) -> str:
         assert self._run.state.created

@@ -96,7 +96,6 @@ class SearcherSource(Source):
         self._catch_up = CatchUp(searcher)
         self._is_fresh, self._live = is_fresh, False
         self._heard = 0
-        self._suggestions: dict[str, Values] = {}  # Of the trials that a restore found.
         self._open: set[str] = set()  # Trials that it suggested and has not heard the end of.
         self._ready: deque[tuple[str, dict[str, Any]]] = deque()
         self._asking = False
@@ -118,7 +117,7 @@ class SearcherSource(Source):
         if not self._asking and not self.gave_up and self._run.reactor.now() >= self._ask_at:
             self._asking, self.declined = True, False
             trial_id = os.urandom(4).hex()
-            while trial_id in self._run.state.jobs:
+            while trial_id in self._run.view.every_job:
                 trial_id = os.urandom(4).hex()
             self._thread.submit(
                 partial(self._suggest, trial_id, self._heard), partial(self._on_answer, trial_id)
@@ -126,11 +125,10 @@ class SearcherSource(Source):
         return None
 
     def config_again(self, job: Job) -> dict[str, Any]:
-        suggestion = _without_hidden(self._run.objects.revive(self._suggestions[job.id]))
+        suggestion = _without_hidden(self._run.objects.revive(job.suggestion or {}))
         return merge_suggestion(self._space, suggestion, f"{self._seed}/{job.index}")[0]
 
     def replay(self, event: ev.JobSubmitted) -> None:
-        self._suggestions[event.job] = event.suggestion or {}
         if self._snapshots and self._is_fresh and not self._snapshots.load():
             return  # It starts anew, so results of trials that it never suggested would only confuse it.
         self._open.add(event.job)
