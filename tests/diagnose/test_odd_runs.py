@@ -16,7 +16,7 @@ from trialhead._diagnose.config_keys import identity_of
 from trialhead._history.ray_import.files import PICKLED, Folder, without_pickles
 from trialhead._history.ray_import.view import RayHistory
 from trialhead._journal import read_journal
-from trialhead.tune.search.space import describe_space
+from trialhead.tune.search._space import describe_space
 
 LOWEST_LOSS = {"metric": "loss", "mode": "min", "seed": 0, "verbose": 0, "reuse_actors": True}
 

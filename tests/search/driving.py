@@ -5,7 +5,7 @@ import importlib.util
 import math
 
 from trialhead.tune.search import ConcurrencyLimiter, Repeater, create_searcher
-from trialhead.tune.search.resolve import merge_suggestion
+from trialhead.tune.search._resolve import merge_suggestion
 from trialhead.tune.search.sample import (
     choice,
     lograndint,

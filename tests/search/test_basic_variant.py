@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialhead.tune.search import BasicVariantGenerator, Searcher
-from trialhead.tune.search.resolve import merge_suggestion
+from trialhead.tune.search._resolve import merge_suggestion
+from trialhead.tune.search._space import describe_space, is_constant
 from trialhead.tune.search.sample import (
     Domain,
     choice,
@@ -23,7 +24,6 @@ from trialhead.tune.search.sample import (
     sample_from,
     uniform,
 )
-from trialhead.tune.search.space import describe_space, is_constant
 
 
 def generator(space, seed=0, seeded=False, num_samples=1, **settings):

@@ -20,7 +20,7 @@ from tests.support.sweeps import events_of
 from trialhead import train
 from trialhead._model import events as ev
 from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
-from trialhead.train.torch.steps import steps_of_batches, steps_of_rows
+from trialhead.train.torch._steps import steps_of_batches, steps_of_rows
 
 RANKS, ROWS = 3, 40
 

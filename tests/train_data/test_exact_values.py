@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialhead.train.data import DatasetShard
-from trialhead.train.data.sources import table_of
+from trialhead.train.data._sources import table_of
 
 BIG = 2**62 + 1
 IDS = st.sampled_from([BIG, -BIG, 2**53 + 1, -(2**63), 4]) | st.integers(-(2**63), 2**63 - 1)

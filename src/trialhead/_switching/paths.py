@@ -22,6 +22,11 @@ MOVED = {
     "results": "_history",
     "results.errors": "_history.errors",
     "results.result": "_result",
+    **{f"tune.search.{name}": f"tune.search._{name}" for name in ("earlier", "space", "wrapper")},
+    **{f"train.torch.{name}": f"train.torch._{name}" for name in ("mailbox", "sampler", "seeds")},
+    "tune.schedulers._allocation": "tune.schedulers.resource_changing_scheduler",
+    "tune.trainable.totals": "tune.trainable.trainable",
+    "train.callback": "train.config",
 }
 
 

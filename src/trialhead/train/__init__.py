@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from trialhead._checkpoints import Checkpoint
 from trialhead._model.lazy import lazy_exports
 from trialhead.train.backend import BackendConfig
-from trialhead.train.callback import UserCallback
 from trialhead.train.config import (
     CheckpointConfig,
     FailureConfig,
@@ -15,6 +14,7 @@ from trialhead.train.config import (
     RunConfig,
     ScalingConfig,
     SyncConfig,
+    UserCallback,
 )
 from trialhead.train.context import TrainContext, get_context, get_dataset_shard, get_preemption_info
 from trialhead.train.data_parallel_trainer import DataParallelTrainer

@@ -1,4 +1,4 @@
-"""The settings of a training run. Each is checked as it is made."""
+"""The settings of a training run, and its callbacks. Each setting is checked as it is made."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from trialhead._model.bundles import read_bundle
 from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
@@ -14,7 +14,44 @@ from trialhead._model.metric_names import retention_of
 from trialhead._model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, total
 from trialhead._model.specs import Retention
 from trialhead.train._frameworks import Unsupported
-from trialhead.train.callback import UserCallback
+from trialhead.train.errors import ControllerError
+
+if TYPE_CHECKING:
+    from trialhead._checkpoints import Checkpoint
+    from trialhead.train.backend import BackendConfig
+
+
+@dataclass(frozen=True)
+class TrainRunContext:
+    run_id: str
+    run_config: RunConfig
+    train_loop_config: Any
+    scaling_config: ScalingConfig
+    backend_config: BackendConfig
+    dataset_config: Any = None
+
+    def get_run_config(self) -> RunConfig:
+        return self.run_config
+
+
+class UserCallback:
+    """Runs in the process that called `fit`. The workers wait for it, so keep it quick."""
+
+    def after_report(
+        self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
+    ) -> None:
+        """Every rank has reported. `metrics` is a list by rank."""
+
+    def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
+        """An attempt has failed, whether or not it will be retried."""
+
+
+def _call_hooks(context: TrainRunContext, hook: str, **arguments: Any) -> None:
+    for callback in context.run_config.callbacks or ():
+        try:
+            getattr(callback, hook)(run_context=context, **arguments)
+        except Exception as error:
+            raise ControllerError(error) from error
 
 
 def refuse(config: Any, **advice: str) -> None:

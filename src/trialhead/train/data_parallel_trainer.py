@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from trialhead._model.checks import check_type
 from trialhead.train._run.program import Datasets, TrainProgram
 from trialhead.train.backend import BackendConfig
-from trialhead.train.callback import TrainRunContext
-from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
+from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, TrainRunContext, check_ours
 from trialhead.train.validation import ValidationConfig
 
 if TYPE_CHECKING:
@@ -102,7 +101,7 @@ class DataParallelTrainer:
     def _datasets(self) -> Datasets | None:
         if not self.datasets and self.dataset_config is None:
             return None
-        from trialhead.train.data.datasets import prepare_datasets
+        from trialhead.train.data.config import prepare_datasets
 
         return prepare_datasets(self.datasets, self.dataset_config)
 

@@ -171,9 +171,9 @@ class RunConfig:
             )
         if self.verbose is not None:
             check_choice("verbose", self.verbose, (0, 1, 2, 3))
-        self.failure_config = _as_ours(self.failure_config, FailureConfig, "failure_config")
-        self.checkpoint_config = _as_ours(self.checkpoint_config, CheckpointConfig, "checkpoint_config")
-        self.sync_config = _as_ours(self.sync_config, SyncConfig, "sync_config")
+        self.failure_config = _as_tune_class(self.failure_config, FailureConfig, "failure_config")
+        self.checkpoint_config = _as_tune_class(self.checkpoint_config, CheckpointConfig, "checkpoint_config")
+        self.sync_config = _as_tune_class(self.sync_config, SyncConfig, "sync_config")
 
 
 def check_again(tune_config: TuneConfig, run_config: RunConfig) -> None:
@@ -193,11 +193,11 @@ def _check_flags(config: object, *names: str) -> None:
 
 
 def as_run_config(config: Any) -> RunConfig:
-    run_config: RunConfig = _as_ours(config, RunConfig, "run_config")
+    run_config: RunConfig = _as_tune_class(config, RunConfig, "run_config")
     return run_config
 
 
-def _as_ours(config: Any, kind: type[Any], name: str) -> Any:
+def _as_tune_class(config: Any, kind: type[Any], name: str) -> Any:
     """Older scripts hand Train's classes of the same name to Tune. What Tune has of those carries over."""
     if config is None or isinstance(config, kind):
         return config or kind()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from trialhead._model.errors import TuneError
+
 __all__ = ["get_trainable_cls", "register_env", "register_trainable"]
 
 _TRAINABLES: dict[str, Any] = {}
@@ -20,8 +22,6 @@ def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
 
 def get_trainable_cls(trainable_name: str) -> Any:
     if trainable_name not in _TRAINABLES:
-        from trialhead._model.errors import TuneError
-
         raise TuneError(
             f"No trainable is registered as {trainable_name!r} (known: {', '.join(_TRAINABLES) or 'none'}). "
             "Call tune.register_trainable first. RLlib's algorithms are not part of trialhead."

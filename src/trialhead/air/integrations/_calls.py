@@ -41,8 +41,8 @@ class BackgroundCalls:
             began = time.monotonic()
             try:
                 while self._calls:
-                    hope = math.inf if self._calls[0].is_upload else max(began, self._answered_at) + patience
-                    if (left := min(began + timeout, hope) - time.monotonic()) <= 0:
+                    quiet_since = math.inf if self._calls[0].is_upload else max(began, self._answered_at)
+                    if (left := min(began + timeout, quiet_since + patience) - time.monotonic()) <= 0:
                         break
                     self._changed.wait(min(left, threading.TIMEOUT_MAX))
                 return len(self._calls)

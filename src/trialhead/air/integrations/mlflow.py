@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 from trialhead._model.secrets import Secrets
 from trialhead._model.values import flatten
 from trialhead.air.integrations._mlflow_names import Names
-from trialhead.air.integrations._shared import (
-    Inert,
-    check_installed,
+from trialhead.air.integrations._tracker import (
+    NoOpTracker,
+    TrackerCallback,
     copy_without_secrets,
     current_launch,
-    go_on_without,
     holds_secret,
     is_restart,
+    warn_of_failed_start,
 )
-from trialhead.air.integrations._tracker import TrackerCallback
+from trialhead.train._frameworks import require
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial
@@ -81,19 +81,15 @@ class MLflowLoggerCallback(TrackerCallback):
         save_artifact: bool = False,
         log_params_on_trial_end: bool = False,
     ) -> None:
-        check_installed("mlflow", "MLflowLoggerCallback")
-        self.tracking_uri, self.registry_uri, self.experiment_name = (
-            tracking_uri,
-            registry_uri,
-            experiment_name,
-        )
-        self.tags = dict(tags or {})
+        require("MLflowLoggerCallback", "mlflow")
+        self.tracking_uri, self.registry_uri = tracking_uri, registry_uri
+        self.experiment_name, self.tags = experiment_name, dict(tags or {})
         self.save_artifact, self.log_params_on_trial_end = save_artifact, log_params_on_trial_end
         self._token = tracking_token
 
-    def _of_one_fit(self) -> dict[str, Any]:
+    def _per_fit_state(self) -> dict[str, Any]:
         own: dict[str, Any] = {"_client": None, "_experiment_id": None, "_runs": {}, "_names": None}
-        return super()._of_one_fit() | own
+        return super()._per_fit_state() | own
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
         import mlflow
@@ -121,14 +117,12 @@ class MLflowLoggerCallback(TrackerCallback):
             return
         created = trial._run.state.created
         key = f"{created.run_id if created else ''}/{trial.trial_id}"
-        name, tags = (
-            self._secrets.redact(str(trial)),
-            _texts(self.tags, self._secrets, Names(self._are_files)),
-        )
+        name = self._secrets.redact(str(trial))
+        tags = _texts(self.tags, self._secrets, Names(self._are_files))
         tags |= {"trial_name": name, _TRIAL_TAG: key}
         run = self._runs[trial.trial_id] = _Run(name, key, trial._run.name, is_restart(trial), tags)
         run.params = {} if self.log_params_on_trial_end else params
-        self._later("start the run", trial, self._start, run)
+        self._in_background("start the run", trial, self._start, run)
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         steps = (result.get("timesteps_total"), result.get("training_iteration"))
@@ -142,7 +136,7 @@ class MLflowLoggerCallback(TrackerCallback):
         now, run = int(time.time() * 1000), self._runs[trial.trial_id]
         named = zip(self._names["metrics"].of(numbers), numbers.values(), strict=True)
         run.unsent.extend((name, value, now, step) for name, value in named)
-        self._later("log a result", trial, self._send, run)
+        self._in_background("log a result", trial, self._send, run)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         with self._guarded("end the run", trial):
@@ -150,16 +144,18 @@ class MLflowLoggerCallback(TrackerCallback):
             run = self._runs.pop(trial.trial_id)
             last = self.log_params_on_trial_end
             params = _texts(trial.config, self._secrets, self._names["params"]) if last else {}
-            self._later("log the rest", trial, self._catch_up, run, params)
+            self._in_background("log the rest", trial, self._catch_up, run, params)
             if self.save_artifact:
-                self._later("upload the files", trial, self._upload, run, trial.local_path, is_upload=True)
-            self._later("end the run", trial, self._end, run, "FAILED" if failed else "FINISHED")
+                self._in_background(
+                    "upload the files", trial, self._upload, run, trial.local_path, is_upload=True
+                )
+            self._in_background("end the run", trial, self._end, run, "FAILED" if failed else "FINISHED")
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         while self._calls and self._runs:
             run = self._runs.popitem()[1]
-            self._later("log the rest", run.name, self._catch_up, run, {})
-            self._later("end the run", run.name, self._end, run, "KILLED")
+            self._in_background("log the rest", run.name, self._catch_up, run, {})
+            self._in_background("end the run", run.name, self._end, run, "KILLED")
         self._finish(f"none succeeded for {_PATIENCE_S:g} s after the sweep ended.", patience=_PATIENCE_S)
 
     def _start(self, run: _Run) -> None:
@@ -257,10 +253,10 @@ def setup_mlflow(
     other ranks get an object that takes every call and logs nothing. So does a trial whose run MLflow fails
     to start, with a warning. The config's secrets are hidden.
     """
-    check_installed("mlflow", "setup_mlflow")
+    require("setup_mlflow", "mlflow")
     launch = current_launch()
     if rank_zero_only and launch and launch.ranks.world_rank != 0:
-        return Inert()
+        return NoOpTracker()
     import mlflow
 
     secrets = Secrets()
@@ -285,7 +281,7 @@ def setup_mlflow(
     except _NoSuchExperimentError:
         raise
     except Exception as error:
-        return go_on_without("MLflow", error, secrets)
+        return warn_of_failed_start("MLflow", error, secrets)
     return mlflow
 
 

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from trialhead._model.capture import capture, short_repr
 from trialhead._model.secrets import Secrets
 from trialhead._model.values import SCALARS, Array, Opaque, flatten
-from trialhead.air.integrations._shared import (
-    Inert,
-    check_installed,
+from trialhead.air.integrations._tracker import (
+    NoOpTracker,
+    TrackerCallback,
     copy_without_secrets,
     current_launch,
-    go_on_without,
     holds_secret,
     is_restart,
+    warn_of_failed_start,
 )
-from trialhead.air.integrations._tracker import TrackerCallback
+from trialhead.train._frameworks import require
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment.trial import Trial
@@ -82,7 +82,7 @@ class WandbLoggerCallback(TrackerCallback):
                 "video_kwargs and image_kwargs are not supported, as arrays are not logged as media. "
                 "Call setup_wandb in the trial, and log wandb.Video or wandb.Image there."
             )
-        check_installed("wandb", "WandbLoggerCallback")
+        require("WandbLoggerCallback", "wandb")
         self.project = project or os.environ.get("WANDB_PROJECT_NAME") or os.environ.get("WANDB_PROJECT")
         if not self.project:
             raise ValueError("WandbLoggerCallback needs a project. Pass project=, or set WANDB_PROJECT.")
@@ -92,8 +92,8 @@ class WandbLoggerCallback(TrackerCallback):
         self.api_key_file, self.upload_timeout, self.kwargs = api_key_file, upload_timeout, kwargs
         self._api_key = api_key
 
-    def _of_one_fit(self) -> dict[str, Any]:
-        return super()._of_one_fit() | {"_runs": {}}
+    def _per_fit_state(self) -> dict[str, Any]:
+        return super()._per_fit_state() | {"_runs": {}}
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
         super().setup()
@@ -115,7 +115,7 @@ class WandbLoggerCallback(TrackerCallback):
             "settings": {"console": "off", "silent": True},  # The driver's output is no trial's.
         }
         arguments = _without_secrets(arguments | self.kwargs, self._secrets)
-        self._later("start the run", trial, self._start, trial.trial_id, arguments)
+        self._in_background("start the run", trial, self._start, trial.trial_id, arguments)
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         left_out = [*_NOT_METRICS, *self.excludes, "config"]
@@ -123,19 +123,21 @@ class WandbLoggerCallback(TrackerCallback):
         if self.log_config:
             logged |= flatten({"config": self._plain_config(trial.config)})
         logged = _shown(self._secrets.redact_values(logged), self._secrets)
-        self._later("log a result", trial, self._log, trial.trial_id, logged)
+        self._in_background("log a result", trial, self._log, trial.trial_id, logged)
 
     def log_trial_save(self, trial: Trial) -> None:
         if self.upload_checkpoints and trial.checkpoint is not None:
             folder = trial.checkpoint.to_directory()  # Now, since retention may delete it meanwhile.
-            self._later("upload a checkpoint", trial, self._upload, trial.trial_id, folder)
+            self._in_background("upload a checkpoint", trial, self._upload, trial.trial_id, folder)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        self._later("end the run", trial, self._end, trial.trial_id, int(failed))
+        self._in_background("end the run", trial, self._end, trial.trial_id, int(failed))
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         for trial in trials if self._calls else ():
-            self._later("end the run", trial, self._end, trial.trial_id, 255)  # W&B shows this as killed.
+            self._in_background(
+                "end the run", trial, self._end, trial.trial_id, 255
+            )  # W&B shows this as killed.
         advice = f"upload_timeout={self.upload_timeout} s has passed. Raise it, or pass mode='offline'."
         self._finish(advice, timeout=self.upload_timeout)
 
@@ -184,10 +186,10 @@ def setup_wandb(
     an object that takes every call and logs nothing. So does a trial whose run W&B fails to start, with a
     warning. The config's secrets are hidden.
     """
-    check_installed("wandb", "setup_wandb")
+    require("setup_wandb", "wandb")
     launch = current_launch()
     if rank_zero_only and launch and launch.ranks.world_rank != 0:
-        return Inert()
+        return NoOpTracker()
     import wandb
 
     secrets = Secrets()
@@ -202,7 +204,7 @@ def setup_wandb(
     try:
         return wandb.init(**_without_secrets(arguments | kwargs, secrets))
     except (wandb.Error, OSError) as error:
-        return go_on_without("W&B", error, secrets)
+        return warn_of_failed_start("W&B", error, secrets)
 
 
 def _plain(config: dict[str, Any], secrets: Secrets) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from trialhead.rl._backend import PATIENCE_S
 from trialhead.rl._job import Job
-from trialhead.train.torch.devices import get_device
+from trialhead.train._devices import get_device
 
 _T = TypeVar("_T")
 

@@ -21,8 +21,7 @@ from trialhead._worker import session
 from trialhead.train._run.outline import config_that_made
 from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank
 from trialhead.train._run.program import TrainProgram
-from trialhead.train.callback import TrainRunContext
-from trialhead.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from trialhead.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, TrainRunContext
 from trialhead.train.errors import (
     ControllerError,
     PreemptionError,

@@ -15,7 +15,7 @@ from trialhead._worker import session
 from trialhead._worker.link import Link
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram
 from trialhead.train.backend import Gather
-from trialhead.train.callback import TrainRunContext, _call_hooks
+from trialhead.train.config import TrainRunContext, _call_hooks
 from trialhead.train.errors import ControllerError
 
 

@@ -24,7 +24,7 @@ from trialhead._model.specs import Reason
 from trialhead._worker.payload import Payload
 from trialhead.train._run.outline import changed_keys, outline_of
 from trialhead.train._run.validations import Validations
-from trialhead.train.callback import TrainRunContext, _call_hooks
+from trialhead.train.config import TrainRunContext, _call_hooks
 from trialhead.train.validation import ValidationConfig
 
 JOB = "train"

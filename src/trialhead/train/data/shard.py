@@ -12,7 +12,7 @@ import numpy as np
 
 from trialhead._model.checks import check_choice, check_count
 from trialhead._worker import session
-from trialhead.train.data.tables import Picked, Rows, Table
+from trialhead.train.data._tables import Picked, Rows, Table
 
 _FORMATS = {
     "default": "to_numpy",
@@ -98,7 +98,7 @@ class DatasetShard:
             dtypes: One torch type for all columns, or a dict of them by column.
             collate_fn: Makes the batch in our place, from a dict of NumPy arrays. Its tensors are moved.
         """
-        from trialhead.train.data.tensors import collator
+        from trialhead.train.data._tensors import collator
 
         bases = [kind.__name__ for kind in type(collate_fn).__mro__]
         batches = self.iter_batches(

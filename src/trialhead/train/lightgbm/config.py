@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trialhead.train.backend import BackendConfig
-from trialhead.train.lightgbm.ranks import one_model
+from trialhead.train.lightgbm._ranks import checking_boosters
 
 if TYPE_CHECKING:
     from trialhead._worker.session import Session
@@ -34,7 +34,7 @@ class LightGBMConfig(BackendConfig):
             params = {"num_machines": ranks.world_size, "local_listen_port": port, "machines": machines}
             _network = params, placeholder
             try:
-                with one_model(session):
+                with checking_boosters(session):
                     yield
             finally:
                 _network = None

@@ -9,8 +9,8 @@ from trialhead._checkpoints import Checkpoint
 from trialhead.train._run.program import active_session
 from trialhead.train.collective import broadcast_from_rank_zero
 from trialhead.train.context import get_context
+from trialhead.train.lightning._base_callback import ScoreTracker, ends_epoch, scores_of_all_ranks
 from trialhead.train.lightning._library import pl
-from trialhead.train.lightning.scores import ScoreTracker, ends_epoch, scores_of_all_ranks
 from trialhead.train.reporting import CheckpointUploadMode, report
 from trialhead.train.validation import ValidationTaskConfig
 

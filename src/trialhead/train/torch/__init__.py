@@ -16,8 +16,8 @@ except ModuleNotFoundError as error:
         raise
     raise MissingExtraError("trialhead.train.torch", "torch", "torch") from None
 
+from trialhead.train._devices import get_device, get_devices
 from trialhead.train.torch.config import TorchConfig
-from trialhead.train.torch.devices import get_device, get_devices
 from trialhead.train.torch.trainer import TorchCheckpoint, TorchTrainer
 
 __all__ = [

@@ -43,9 +43,9 @@ class TorchConfig(BackendConfig):
         import torch.distributed as dist
         from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-        from trialhead.train.torch.devices import devices_of
-        from trialhead.train.torch.mailbox import delivering
-        from trialhead.train.torch.seeds import mark_unseeded
+        from trialhead.train._devices import devices_of
+        from trialhead.train.torch._mailbox import waiting_for_readers
+        from trialhead.train.torch._seeds import mark_unseeded
 
         check_links(session)
         ranks, device = session.launch.ranks, devices_of(session)[0]
@@ -88,7 +88,7 @@ class TorchConfig(BackendConfig):
         # No rank may end while another is still connecting to it.
         session.collective("start-up", everyone=True)
         mark_unseeded()
-        with delivering(ranks.world_rank):
+        with waiting_for_readers(ranks.world_rank):
             yield
 
     @contextlib.contextmanager
@@ -100,7 +100,7 @@ class TorchConfig(BackendConfig):
         import torch
         import torch.distributed as dist
 
-        from trialhead.train.torch.mailbox import delivering
+        from trialhead.train.torch._mailbox import waiting_for_readers
 
         local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         if has_gpu := torch.cuda.is_available():
@@ -115,7 +115,7 @@ class TorchConfig(BackendConfig):
             dist.all_gather_object(values, value)
             return values
 
-        with delivering(rank):
+        with waiting_for_readers(rank):
             yield Ranks(rank, size, local_rank, local_size, rank // local_size), gather
         if ours and dist.is_initialized():
             dist.destroy_process_group()

@@ -12,9 +12,9 @@ import torch
 from torch.utils import data
 
 from trialhead._model.checks import check_choice
+from trialhead.train._devices import get_device, to_device
 from trialhead.train._run.program import active_session
-from trialhead.train.torch.devices import get_device, to_device
-from trialhead.train.torch.sampler import with_shared_sampler
+from trialhead.train.torch._sampler import with_shared_sampler
 
 
 def prepare_model(

@@ -33,9 +33,9 @@ from trialhead.tune._sweep.sources import SearcherSource, Source
 from trialhead.tune._sweep.space_change import SpaceChange
 from trialhead.tune.config import RunConfig, TuneConfig
 from trialhead.tune.search import BasicVariantGenerator, ConcurrencyLimiter
+from trialhead.tune.search._space import describe_space, varying_keys
 from trialhead.tune.search.searcher import give_search_properties
-from trialhead.tune.search.space import describe_space, varying_keys
-from trialhead.tune.trainable.programs import ClassProgram, FunctionProgram
+from trialhead.tune.trainable._programs import ClassProgram, FunctionProgram
 from trialhead.tune.trainable.util import WrappedFunction
 
 # The searchers that each run has used in this process. They know more than their last snapshot.

@@ -43,7 +43,7 @@ from trialhead.tune.config import ResumeConfig
 from trialhead.tune.execution.placement_groups import request_from
 from trialhead.tune.experiment import Trial
 from trialhead.tune.schedulers import TrialScheduler
-from trialhead.tune.search.space import is_constant
+from trialhead.tune.search._space import is_constant
 from trialhead.tune.trainable.util import resources_of
 
 SEARCHER_PATIENCE_S = 30.0

@@ -33,7 +33,7 @@ from trialhead.tune.search import (
     Searcher,
     create_searcher,
 )
-from trialhead.tune.search.wrapper import SearcherWrapper
+from trialhead.tune.search._wrapper import SearcherWrapper
 from trialhead.tune.stopper import CombinedStopper, FunctionStopper, Stopper
 from trialhead.tune.trainable import Trainable
 from trialhead.tune.trainable.util import call_problem, is_class_trainable

@@ -18,8 +18,8 @@ from trialhead._model.secrets import is_hidden
 from trialhead._model.values import Values
 from trialhead.tune._sweep.snapshots import Snapshots
 from trialhead.tune.search import BasicVariantGenerator, Searcher
+from trialhead.tune.search._resolve import merge_suggestion
 from trialhead.tune.search.catch_up import CatchUp
-from trialhead.tune.search.resolve import merge_suggestion
 
 ASK_AGAIN_S = 0.2
 

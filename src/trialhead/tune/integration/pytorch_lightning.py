@@ -13,8 +13,8 @@ from typing import Any
 from trialhead._checkpoints import Checkpoint
 from trialhead._model.checks import check_choice, check_folder_name
 from trialhead.train._frameworks import MetricNames, metric_names
+from trialhead.train.lightning._base_callback import ScoreTracker, ends_epoch
 from trialhead.train.lightning._library import pl
-from trialhead.train.lightning.scores import ScoreTracker, ends_epoch
 from trialhead.tune.context import report
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from trialhead._checkpoints import Checkpoint
 from trialhead._worker import session
-from trialhead.train.callback import TrainRunContext, UserCallback
+from trialhead.train.config import TrainRunContext, UserCallback
 from trialhead.tune.context import report
 
 __all__ = ["CHECKPOINT_PATH_KEY", "TuneReportCallback"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.lazy import lazy_exports
 from trialhead.tune.schedulers.async_hyperband import ASHAScheduler, AsyncHyperBandScheduler
 from trialhead.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
 
@@ -60,7 +61,7 @@ def create_scheduler(scheduler: str, **kwargs: Any) -> TrialScheduler:
     if not isinstance(scheduler, str) or scheduler.lower() not in _BY_NAME:
         raise ValueError(f"There is no scheduler named {scheduler!r}. Use one of: {', '.join(_BY_NAME)}.")
     module, class_name = _BY_NAME[scheduler.lower()]
-    scheduler_class = _load(module, class_name)
+    scheduler_class = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
     # Callers pass the run's metric and mode whatever the name, and some schedulers compare nothing.
     objective = (
         {}
@@ -75,12 +76,4 @@ def create_scheduler(scheduler: str, **kwargs: Any) -> TrialScheduler:
     return built
 
 
-def _load(module: str, class_name: str) -> Any:
-    return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
-
-
-def __getattr__(name: str) -> Any:
-    for module, class_name in _BY_NAME.values():
-        if class_name == name:
-            return _load(module, class_name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__ = lazy_exports(__name__, {f".{module}": name for module, name in _BY_NAME.values()})

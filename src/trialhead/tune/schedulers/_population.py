@@ -6,13 +6,15 @@ import json
 import math
 import random
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.secrets import hide_secrets
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
-from trialhead.tune.search.resolve import seeded_globals
+from trialhead._model.units import count_of
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain
+from trialhead.tune.search._resolve import seeded_globals
+from trialhead.tune.search._space import copy_containers
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -222,7 +224,7 @@ class PopulationScheduler(ScoringScheduler):
             return False
         config = None if controller.replaying else self._new_config(controller, trial, donor, rng)
         score, donor_score = self._signed(member.score), self._signed(source.score)
-        cause = f"{score:g} was among the worst {count(len(best), 'trial')}"
+        cause = f"{score:g} was among the worst {count_of(len(best), 'trial')}"
         message = (
             f"{self._name} replaced it with a copy of trial {donor.trial_id}: its score "
             f"{f'was {self._written(member.score)}' if member.diverged else cause}, "
@@ -236,12 +238,8 @@ class PopulationScheduler(ScoringScheduler):
         self._num_perturbations += 1
         if self._log_config:
             self._log(controller, trial, donor, source.saved_iteration, config)
-        member.turn_time, member.iteration, member.saved_iteration = (
-            source.turn_time,
-            source.saved_iteration,
-            None,
-        )
-        member.reported_checkpoint = source.reported_checkpoint
+        member.turn_time, member.iteration = source.turn_time, source.saved_iteration
+        member.saved_iteration, member.reported_checkpoint = None, source.reported_checkpoint
         self._on_clone(trial, donor)
         return True
 
@@ -268,17 +266,11 @@ class PopulationScheduler(ScoringScheduler):
     ) -> None:
         """A trial's policy file holds the history of its weights, so it starts with the donor's."""
         member, inherited = self._members[trial.trial_id], self._members[donor.trial_id].lineage
-        donor_config = copy_config(donor.config)
+        donor_config = copy_containers(dict(donor.config))
         if inherited and inherited[-1].config is None:
             inherited[-1].config = donor_config
-        exploit = _Exploit(
-            trial.experiment_tag,
-            donor.experiment_tag,
-            member.iteration,
-            donor_iteration,
-            donor_config,
-            config,
-        )
+        tags = trial.experiment_tag, donor.experiment_tag
+        exploit = _Exploit(*tags, member.iteration, donor_iteration, donor_config, config)
         member.lineage = [*inherited, exploit]
         if not controller.replaying:
             controller.append_line("pbt_global.txt", exploit.line())
@@ -298,17 +290,6 @@ class PopulationScheduler(ScoringScheduler):
                 f"{text} Report it every time, or pass require_attrs=False to skip such results."
             )
         warnings.warn(f"{text} Such results are skipped.", stacklevel=1)
-
-
-def copy_config(config: Mapping[str, Any]) -> Config:
-    """Copies the dicts and lists, and shares the leaves, which may be large or impossible to copy."""
-    return {key: _copy_containers(value) for key, value in config.items()}
-
-
-def _copy_containers(value: Any) -> Any:
-    if type(value) is list:
-        return [_copy_containers(item) for item in value]
-    return copy_config(value) if type(value) is dict else value
 
 
 def _plain(value: Any) -> Any:

@@ -8,13 +8,12 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.checks import near_match
+from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.schedulers.trial_scheduler import TrialScheduler
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
-
-UNNAMED_METRIC = "_metric"  # Where a bare number that a trainable returns or yields is reported.
 
 
 class ScoringScheduler(TrialScheduler):
@@ -52,7 +51,7 @@ class ScoringScheduler(TrialScheduler):
                 f"{type(self).__name__} has to compare trials, but has metric={self._metric!r} and no mode. "
                 'Give both, as in TuneConfig(metric="loss", mode="min").'
             )
-        self._metric = self._metric or UNNAMED_METRIC
+        self._metric = self._metric or DEFAULT_METRIC
 
     def _read(self, result: dict[str, Any]) -> tuple[float, float] | None:
         """The result's time and score, or None if it lacks either."""
@@ -73,7 +72,7 @@ class ScoringScheduler(TrialScheduler):
         )
 
     def _number(self, result: dict[str, Any], key: str | None) -> float | None:
-        value = result.get(key or UNNAMED_METRIC)
+        value = result.get(key or DEFAULT_METRIC)
         try:
             return None if value is None else float(value)
         except (TypeError, ValueError):
@@ -120,10 +119,6 @@ def explain(controller: TuneController, trial: Trial, kind: str, message: str, *
     """Record a decision's reason. Users' unit tests may pass None, or a stand-in that takes no reasons."""
     if hasattr(controller, "explain"):
         controller.explain(trial, kind, message, **facts)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def rankable(score: float) -> float:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.units import count_of
 from trialhead.tune.schedulers._rungs import RunningQuantile, rung_times
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -131,7 +132,7 @@ class AsyncHyperBandScheduler(ScoringScheduler):
         else:
             cause = (
                 f"score {self._signed(score):g} was {self._worse} the cutoff {self._signed(cutoff):g} "
-                f"of {count(compared, 'earlier trial')}"
+                f"of {count_of(compared, 'earlier trial')}"
             )
         explain(
             controller,

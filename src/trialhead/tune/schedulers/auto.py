@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.units import count_of
 from trialhead.tune.schedulers._forecast import Curve, LateGain
 from trialhead.tune.schedulers._rungs import RunningQuantile
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain, rankable
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain, rankable
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -266,7 +267,7 @@ class AutoScheduler(ScoringScheduler):
             cutoff = self._signed(loss.cutoff)
             message = (
                 f"{opening}: its best score {score:g} was {self._worse} the cutoff {cutoff:g} "
-                f"of {count(loss.compared, 'other trial')} at rung {loss.rung:g}"
+                f"of {count_of(loss.compared, 'other trial')} at rung {loss.rung:g}"
             )
             facts = {"rung": loss.rung, "cutoff": cutoff, "compared": loss.compared}
             explain(controller, trial, "auto_rung", message, time=time, score=score, **facts)

@@ -20,17 +20,7 @@ class HyperBandForBOHB(HyperBandScheduler):
     under "hyperband_info/budget".
     """
 
-    def __init__(
-        self,
-        time_attr: str = "training_iteration",
-        metric: str | None = None,
-        mode: str | None = None,
-        max_t: float = 81,
-        reduction_factor: float = 3,
-        stop_last_trials: bool = True,
-    ) -> None:
-        super().__init__(time_attr, metric, mode, max_t, reduction_factor, stop_last_trials)
-        self._plans.reverse()
+    _widest_bracket_first = True
 
     def on_idle(self, tune_controller: TuneController) -> None:
         if self._places_left and self._brackets[-1].members:

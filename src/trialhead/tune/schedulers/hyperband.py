@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain, rankable
+from trialhead._model.units import count_of
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain, rankable
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -46,6 +47,8 @@ class HyperBandScheduler(ScoringScheduler):
         stop_last_trials: False lets the trials that survive the last halving run on.
     """
 
+    _widest_bracket_first = False
+
     def __init__(
         self,
         time_attr: str = "training_iteration",
@@ -58,11 +61,8 @@ class HyperBandScheduler(ScoringScheduler):
         super().__init__(time_attr, metric, mode)
         self._check_range("max_t", max_t, at_least=1, at_most=1e18)
         self._check_range("reduction_factor", reduction_factor, above=1)
-        self._max_t, self._reduction_factor, self._stop_last_trials = (
-            max_t,
-            reduction_factor,
-            stop_last_trials,
-        )
+        self._max_t, self._reduction_factor = max_t, reduction_factor
+        self._stop_last_trials = stop_last_trials
         stages = round(math.log(max_t, reduction_factor)) + 1
         plans = [
             (
@@ -73,6 +73,8 @@ class HyperBandScheduler(ScoringScheduler):
             for halvings in range(stages)
         ]
         self._plans = [(size, milestone, halvings) for size, milestone, halvings in plans if milestone > 0]
+        if self._widest_bracket_first:
+            self._plans.reverse()
         self._brackets: list[Bracket] = []
         self._places_left = 0
         self._bracket_of: dict[str, Bracket] = {}
@@ -184,7 +186,7 @@ class HyperBandScheduler(ScoringScheduler):
             score, cutoff = self._signed(member.score), self._signed(worst_first[-kept][1].score)
             message = (
                 f"HyperBand stopped it at milestone {bracket.milestone}: score {score:g} was not "
-                f"among the best {kept} of {count(len(worst_first), 'trial')} (cutoff {cutoff:g})"
+                f"among the best {kept} of {count_of(len(worst_first), 'trial')} (cutoff {cutoff:g})"
             )
             facts = {
                 "rung": bracket.milestone,

@@ -7,7 +7,8 @@ import math
 import statistics
 from typing import TYPE_CHECKING, Any
 
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain, rankable
+from trialhead._model.units import count_of
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain, rankable
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -91,7 +92,7 @@ class MedianStoppingRule(ScoringScheduler):
         message = (
             f"the median rule {'stopped' if self._hard_stop else 'paused'} it at {self._time_attr} {time:g}: "
             f"its best score {score:g} was {self._worse} the median {cutoff:g} of "
-            f"{count(len(means), 'other trial')} (grace_period={self._grace_period})"
+            f"{count_of(len(means), 'other trial')} (grace_period={self._grace_period})"
         )
         facts = {"score": score, "cutoff": cutoff, "compared": len(means), "grace_period": self._grace_period}
         explain(tune_controller, trial, "median", message, time=time, **facts)
@@ -131,7 +132,7 @@ class MedianStoppingRule(ScoringScheduler):
             return self.CONTINUE
         history.paused_at = time
         message = (
-            f"it makes room, since the median rule has {count(peers, 'trial')} to compare it with "
+            f"it makes room, since the median rule has {count_of(peers, 'trial')} to compare it with "
             f"(min_samples_required={self._min_samples})"
         )
         explain(controller, trial, "yield", message, time=time, compared=peers)

@@ -10,7 +10,8 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.errors import TuneError
-from trialhead.tune.schedulers._population import Config, PopulationScheduler, copy_config
+from trialhead.tune.schedulers._population import Config, PopulationScheduler
+from trialhead.tune.search._space import copy_containers
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -96,7 +97,7 @@ class PB2(PopulationScheduler):
     def _explore(self, controller: TuneController, trial: Trial, donor: Trial, rng: random.Random) -> Config:
         from trialhead.tune.schedulers._bandit import choose_position
 
-        config = copy_config(donor.config)
+        config: Config = copy_containers(dict(donor.config))
         context = self._interval_start[donor.trial_id]
         if not self._intervals or self._members[donor.trial_id].turns < 2:
             return config

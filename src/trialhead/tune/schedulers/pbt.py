@@ -9,8 +9,9 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.errors import TuneError
-from trialhead.tune.schedulers._population import Config, PopulationScheduler, copy_config
+from trialhead.tune.schedulers._population import Config, PopulationScheduler
 from trialhead.tune.schedulers.pbt_replay import PopulationBasedTrainingReplay
+from trialhead.tune.search._space import copy_containers
 from trialhead.tune.search.sample import Categorical, Domain, Float, Function, Integer, same_value
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class PopulationBasedTraining(PopulationScheduler):
         _fill_absent(config, self._mutations, rng)
 
     def _explore(self, controller: TuneController, trial: Trial, donor: Trial, rng: random.Random) -> Config:
-        config: Config = self._mutate(copy_config(donor.config), self._mutations, rng)
+        config: Config = self._mutate(copy_containers(dict(donor.config)), self._mutations, rng)
         return config
 
     def _mutate(self, value: Any, mutation: Any, rng: random.Random) -> Any:

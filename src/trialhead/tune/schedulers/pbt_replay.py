@@ -12,8 +12,8 @@ from trialhead._model.secrets import HIDDEN
 from trialhead._model.values import SCALARS
 from trialhead.tune.schedulers._scoring import explain
 from trialhead.tune.schedulers.trial_scheduler import TrialScheduler
-from trialhead.tune.search.earlier import is_alike
-from trialhead.tune.search.space import entries, refill
+from trialhead.tune.search._earlier import is_alike
+from trialhead.tune.search._space import entries, refill
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial

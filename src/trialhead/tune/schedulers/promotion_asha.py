@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from trialhead._model.units import count_of
 from trialhead.tune.schedulers._rungs import rung_times
-from trialhead.tune.schedulers._scoring import ScoringScheduler, count, explain
+from trialhead.tune.schedulers._scoring import ScoringScheduler, explain
 
 if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
@@ -110,7 +111,7 @@ class PromotionASHAScheduler(ScoringScheduler):
                 trial, score, compared = rung.waiting.pop(index), self._signed(-negated), len(rung.entries)
                 message = (
                     f"ASHA never promoted it from rung {rung.time:g}: score {score:g} was "
-                    f"number {place + 1} of {count(compared, 'trial')} (grace_period={self._grace_period})"
+                    f"number {place + 1} of {count_of(compared, 'trial')} (grace_period={self._grace_period})"
                 )
                 explain(
                     tune_controller,

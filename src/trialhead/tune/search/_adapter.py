@@ -13,14 +13,14 @@ from typing import Any
 from trialhead._model.errors import MissingExtraError
 from trialhead._model.secrets import hide_secrets
 from trialhead._model.values import lookup
+from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.search._dimensions import Dimensions, Feature
-from trialhead.tune.search.earlier import Constants, plain_config
-from trialhead.tune.search.points import checked_points, pin
-from trialhead.tune.search.resolve import resolve
-from trialhead.tune.search.searcher import Searcher
-from trialhead.tune.search.space import parse, varying_keys
+from trialhead.tune.search._earlier import Constants, plain_config
+from trialhead.tune.search._points import checked_points, pin
+from trialhead.tune.search._resolve import resolve
+from trialhead.tune.search._space import parse, varying_keys
+from trialhead.tune.search.searcher import Searcher, refuse_several_objectives
 
-DEFAULT_METRIC = "_metric"
 Config = dict[str, Any]
 
 
@@ -41,6 +41,7 @@ class Adapter(Searcher):
     """
 
     replayable = True
+    _takes_several_objectives = False
     _features: tuple[Feature, ...] = ()
     _constants = Constants()
     _worst_loss: float | None = None
@@ -54,6 +55,8 @@ class Adapter(Searcher):
         seed: int | None,
         evaluated_rewards: Sequence[Any] | None = None,
     ) -> None:
+        if not self._takes_several_objectives:
+            refuse_several_objectives(self, metric, mode)
         super().__init__(metric, mode)
         self._has_own_space = space is not None and not (isinstance(space, dict) and not space)
         self._space = space
@@ -96,7 +99,7 @@ class Adapter(Searcher):
         """The handle for a config that `_ask` gave before a restore."""
         return self._attach(trial_id, config)
 
-    def _begin_at(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
+    def _ask_at_point(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
         """The config and handle for a starting point. Keys that it leaves out are drawn."""
         config = point
         if self._dimensions is not None:
@@ -119,7 +122,7 @@ class Adapter(Searcher):
                 )
             self.replayable &= self._has_served_only(spec.get("restored_run"))
             if not self._has_own_space:
-                self._move_to(config)
+                self._switch_space(config)
             return not self._has_own_space
         if self._own_seed is None and spec.get("seed") is not None:
             self._seed = spec["seed"]
@@ -129,7 +132,7 @@ class Adapter(Searcher):
         self._ensure_open()
         return not self._has_own_space
 
-    def _move_to(self, space: Config) -> None:
+    def _switch_space(self, space: Config) -> None:
         """Take the constants and objects of a space that has the same parameters as the last."""
         dimensions = Dimensions(space, type(self).__name__, self._features)
         if self._dimensions is None or dimensions.outline() != self._dimensions.outline():
@@ -162,12 +165,12 @@ class Adapter(Searcher):
         self._ensure_open()
         asked: tuple[Config, Any] | str | None
         if self._suggested < len(self._points):
-            asked = self._begin_at(trial_id, self._points[self._suggested], self._next_seed())
+            asked = self._ask_at_point(trial_id, self._points[self._suggested], self._next_seed())
         else:
             asked = self._ask(trial_id, self._next_seed())
         if not isinstance(asked, tuple):
             return asked
-        self._note(trial_id, asked[1])
+        self._record_suggestion(trial_id, asked[1])
         return asked[0]
 
     def replay_suggestion(self, trial_id: str, config: Config) -> None:
@@ -176,7 +179,7 @@ class Adapter(Searcher):
             handle = self._attach(trial_id, config)
         elif (handle := self._reattach(trial_id, config, self._next_seed())) is None:
             self._warn_unused("configs from before the restore")
-        self._note(trial_id, handle)
+        self._record_suggestion(trial_id, handle)
 
     def on_trial_complete(self, trial_id: str, result: Config | None = None, error: bool = False) -> None:
         if trial_id in self._live:
@@ -229,7 +232,7 @@ class Adapter(Searcher):
         self._results += complete
         self._tell(handle, values if complete else None, result)
 
-    def _note(self, trial_id: str, handle: Any) -> None:
+    def _record_suggestion(self, trial_id: str, handle: Any) -> None:
         self._suggested += 1
         self._latest_id = trial_id
         if handle is not None:
@@ -255,14 +258,6 @@ class Adapter(Searcher):
             "other options of its choice."
         )
         warnings.warn(message, UserWarning, stacklevel=2)
-
-
-def refuse_several_objectives(searcher: Searcher) -> None:
-    if isinstance(searcher.metric, list) or isinstance(searcher.mode, list):
-        raise ValueError(
-            f"{type(searcher).__name__} optimises one metric, not {searcher.metric!r}. "
-            "For several, use OptunaSearch."
-        )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,9 +9,18 @@ from typing import Any, Literal
 
 from trialhead._model.secrets import HIDDEN
 from trialhead._model.values import SCALARS
-from trialhead.tune.search.earlier import is_alike
+from trialhead.tune.search._earlier import is_alike
+from trialhead.tune.search._space import (
+    Choice,
+    Container,
+    Grid,
+    Node,
+    copy_containers,
+    hidden_at,
+    parse,
+    refill,
+)
 from trialhead.tune.search.sample import Float, Function, Integer, same_value
-from trialhead.tune.search.space import Choice, Container, Grid, Node, fresh, hidden_at, parse, refill
 
 Params = dict[str, Any]
 Feature = Literal["conditions", "normal", "steps"]
@@ -150,7 +159,7 @@ class Dimensions:
 
     def _decode(self, node: Node, pick: Callable[[Dimension], Any]) -> Any:
         if not node.varies:
-            return fresh(node.source)
+            return copy_containers(node.source)
         if isinstance(node, Container):
             return refill(
                 node.source, {key: self._decode(child, pick) for key, child in node.children.items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from trialhead._model.secrets import Secrets
 from trialhead._model.values import SCALARS
-from trialhead.tune.search.space import spelled_out
+from trialhead.tune.search._space import with_choices_as_lists
 
 
 class MissingSecretError(ValueError):
@@ -28,7 +28,7 @@ class KnownSecrets(dict[str, Any]):
     @classmethod
     def within(cls, place: str, value: Any) -> KnownSecrets:
         secrets = Secrets()
-        secrets.hide(spelled_out(value), place)
+        secrets.hide(with_choices_as_lists(value), place)
         return cls(secrets.by_place)
 
 

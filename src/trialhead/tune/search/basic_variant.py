@@ -10,10 +10,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.tune.search.points import checked_points, pin
-from trialhead.tune.search.resolve import Variant, resolve
-from trialhead.tune.search.searcher import Searcher, check_count
-from trialhead.tune.search.space import Grid, Node, parse, walk
+from trialhead._model.checks import check_count
+from trialhead.tune.search._points import checked_points, pin
+from trialhead.tune.search._resolve import Variant, resolve
+from trialhead.tune.search._space import Grid, Node, parse, walk
+from trialhead.tune.search.searcher import Searcher
 
 __all__ = ["BasicVariantGenerator"]
 

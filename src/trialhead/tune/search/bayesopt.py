@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from trialhead._model.checks import check_count
 from trialhead._model.secrets import hide_secrets
 from trialhead.tune.search.auto._acquire import log_expected_improvement, maximise
 from trialhead.tune.search.auto._axes import Array
@@ -17,7 +18,6 @@ from trialhead.tune.search.auto._earlier_run import read_earlier_trials
 from trialhead.tune.search.auto._model_search import ModelSearch
 from trialhead.tune.search.auto._surrogate import Surrogate, standardise
 from trialhead.tune.search.sample import uniform
-from trialhead.tune.search.searcher import check_count
 
 __all__ = ["BayesOptSearch"]
 
@@ -103,7 +103,7 @@ class BayesOptSearch(ModelSearch):
 
     def replay_suggestion(self, trial_id: str, config: dict[str, Any]) -> None:
         super().replay_suggestion(trial_id, config)
-        self._surrogate.keep_up()
+        self._surrogate.schedule_refit()
 
     def _use_space(self, space: Mapping[str, Any]) -> None:
         super()._use_space(space)
@@ -123,7 +123,7 @@ class BayesOptSearch(ModelSearch):
                 return log_expected_improvement(gain - margin, deviation)
             return (gain - float(margin)) / deviation  # Ranks as the probability of improvement does.
 
-        return maximise(utility, self._surrogate.everywhere(), self._cube, rng)
+        return maximise(utility, self._surrogate.global_model(), self._cube, rng)
 
     def _pick(self, ranked: Iterable[Array], seed: str) -> dict[str, Any] | None:
         if self._skip_duplicate:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from trialhead._model.checks import check_count
 from trialhead.tune.search.auto._axes import Array, Levels
 from trialhead.tune.search.auto._config_space import ConfigSpaceCube, domains_of, is_config_space
 from trialhead.tune.search.auto._cube import Cube
 from trialhead.tune.search.auto._history import FAILED
 from trialhead.tune.search.auto._model_search import ModelSearch
-from trialhead.tune.search.searcher import check_count
 
 __all__ = ["TuneBOHB"]
 

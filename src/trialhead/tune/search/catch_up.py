@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from trialhead.tune.search._wrapper import SearcherWrapper
 from trialhead.tune.search.searcher import Searcher
-from trialhead.tune.search.wrapper import SearcherWrapper
 
 
 class CatchUp:

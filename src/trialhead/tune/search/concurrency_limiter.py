@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from trialhead.tune.search.searcher import Searcher, check_count
-from trialhead.tune.search.wrapper import SearcherWrapper
+from trialhead._model.checks import check_count
+from trialhead.tune.search._wrapper import SearcherWrapper
+from trialhead.tune.search.searcher import Searcher
 
 __all__ = ["ConcurrencyLimiter"]
 

@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from trialhead._core.score import TRIAL_INDEX
+from trialhead._model.checks import check_count
 from trialhead._model.values import as_number
-from trialhead.tune.search.searcher import Searcher, check_count
-from trialhead.tune.search.space import fresh
-from trialhead.tune.search.wrapper import SearcherWrapper
+from trialhead.tune.search._space import copy_containers
+from trialhead.tune.search._wrapper import SearcherWrapper
+from trialhead.tune.search.searcher import Searcher
 
 __all__ = ["TRIAL_INDEX", "Repeater"]
 
@@ -60,7 +61,7 @@ class Repeater(SearcherWrapper):
         self._join(self._filling, trial_id)
 
     def _join(self, group: _Group, trial_id: str) -> dict[str, Any]:
-        config: dict[str, Any] = fresh(dict(group.config))
+        config: dict[str, Any] = copy_containers(dict(group.config))
         if self.set_index:
             config[TRIAL_INDEX] = group.started
         self._group_of[trial_id] = group

@@ -63,7 +63,7 @@ class Domain(Rebuildable):
         """Whether `value` lies within this domain's bounds or categories."""
         return True
 
-    def _settle(self, cls: type[Domain], *args: Any, **kwargs: Any) -> None:
+    def _freeze(self, cls: type[Domain], *args: Any, **kwargs: Any) -> None:
         """Remember the checked arguments, which are plain data, and refuse changes from here on."""
         if type(self) is cls:
             self._constructed_with = (args, kwargs)
@@ -99,7 +99,7 @@ class Float(Domain):
                 raise ValueError("A normal domain has no bounds and no log scale. Use tune.randn(mean, sd).")
             self.mean = _finite(call, "mean", mean)
             self.sd = _positive(call, "sd", _finite(call, "sd", sd))
-            self._settle(Float, None, None, q=self.q, mean=self.mean, sd=self.sd)
+            self._freeze(Float, None, None, q=self.q, mean=self.mean, sd=self.sd)
             return
         self.lower, self.upper = _finite(call, "lower", lower), _finite(call, "upper", upper)
         _check_bounds(call, self.lower, self.upper, log)
@@ -109,7 +109,7 @@ class Float(Domain):
                     f"{call}: the bound {bound!r} is not a multiple of q={self.q!r}. Use a bound that is, "
                     f"such as {_multiple(math.ceil(bound / self.q), self.q)!r}, or another q."
                 )
-        self._settle(Float, self.lower, self.upper, log=log, q=self.q)
+        self._freeze(Float, self.lower, self.upper, log=log, q=self.q)
 
     @property
     def size(self) -> int | None:
@@ -162,7 +162,7 @@ class Integer(Domain):
             raise ValueError(f"{call} is empty, as the upper bound is left out. Raise it to {upper + 1}.")
         if self.smallest > self.largest:
             raise ValueError(f"{call} is empty: no multiple of {q} lies between the bounds. Use a smaller q.")
-        self._settle(Integer, self.lower, self.upper, log=log, q=self.q)
+        self._freeze(Integer, self.lower, self.upper, log=log, q=self.q)
 
     @property
     def size(self) -> int:
@@ -197,7 +197,7 @@ class Categorical(Domain):
 
     def __init__(self, categories: Iterable[Any]) -> None:
         self.categories = listed("choice", categories)
-        self._settle(Categorical, self.categories)
+        self._freeze(Categorical, self.categories)
 
     @property
     def size(self) -> int:
@@ -227,7 +227,7 @@ class Function(Domain):
             raise TypeError(f"sample_from needs a function, not {func!r}. Write `lambda config: ...`.")
         self.func = func
         self.takes_config = _takes_config(func)
-        self._settle(Function, func)
+        self._freeze(Function, func)
 
     def draw(self, rng: random.Random) -> Any:
         return self.sample()

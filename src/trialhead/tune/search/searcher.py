@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -193,10 +192,11 @@ def give_search_properties(
     return searcher.set_search_properties(metric, mode, config, **spec)
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}. Give a whole number of at least {least}.")
-    return int(value)
+def refuse_several_objectives(searcher: Searcher, metric: Any, mode: Any) -> None:
+    if isinstance(metric, list) or isinstance(mode, list):
+        raise ValueError(
+            f"{type(searcher).__name__} optimises one metric, not {metric!r}. For several, use OptunaSearch."
+        )
 
 
 def _check_objective(metric: Any, mode: Any) -> None:

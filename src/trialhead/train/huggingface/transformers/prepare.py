@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trialhead.train._run.program import active_session
 from trialhead.train.data import Batches, DatasetShard
-from trialhead.train.huggingface.transformers.evaluation import as_one_process, loader_of_all_rows
+from trialhead.train.huggingface.transformers._evaluation import as_one_process, loader_of_all_rows
 
 _T = TypeVar("_T")
 

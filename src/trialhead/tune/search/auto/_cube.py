@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from trialhead.tune.search._earlier import is_alike, is_secret
+from trialhead.tune.search._resolve import resolve
+from trialhead.tune.search._space import Branching, Container, Drawn, Node, Pinned, entries, parse, refill
 from trialhead.tune.search.auto._axes import Array, Levels, Range
-from trialhead.tune.search.earlier import is_alike, is_secret
-from trialhead.tune.search.resolve import resolve
 from trialhead.tune.search.sample import Categorical, Float, Integer, same_value
-from trialhead.tune.search.space import Branching, Container, Drawn, Node, Pinned, entries, parse, refill
 
 _Coordinates = dict[int, float]
 

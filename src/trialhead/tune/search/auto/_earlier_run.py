@@ -9,7 +9,7 @@ from typing import Any
 
 from trialhead._model.secrets import hide_secrets
 from trialhead._model.values import flatten
-from trialhead.tune.search.earlier import plain_config
+from trialhead.tune.search._earlier import plain_config
 
 EarlierTrial = tuple[dict[str, Any], dict[str, float] | None]
 """A config, and the numbers of its last result, or None if it failed."""

@@ -14,17 +14,18 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from trialhead._model.checks import check_count
 from trialhead._model.secrets import hide_secrets
+from trialhead.tune.result import DEFAULT_METRIC
+from trialhead.tune.search._earlier import Constants, plain_config
+from trialhead.tune.search._points import checked_points, pin
+from trialhead.tune.search._space import describe_space, varying_keys, with_choices_as_lists
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._cube import Cube
 from trialhead.tune.search.auto._earlier_run import EarlierTrial, read_earlier_trials, values_of
 from trialhead.tune.search.auto._history import FAILED, History
-from trialhead.tune.search.earlier import Constants, plain_config
-from trialhead.tune.search.points import checked_points, pin
-from trialhead.tune.search.searcher import Searcher, check_count
-from trialhead.tune.search.space import describe_space, spelled_out, varying_keys
+from trialhead.tune.search.searcher import Searcher, refuse_several_objectives
 
-_UNNAMED_METRIC = "_metric"  # Where a bare number that a trainable returns is reported.
 _MOST_POINTS_REFUSED = 10_000  # Bounds the walk through a space that forbids nearly everything.
 _thread_pools = functools.cache(ThreadpoolController)
 
@@ -50,10 +51,7 @@ class ModelSearch(Searcher):
         points_to_evaluate: Sequence[Mapping[str, Any]] | None,
         seed: int | None,
     ) -> None:
-        if isinstance(metric, list) or isinstance(mode, list):
-            raise ValueError(
-                f"{type(self).__name__} optimises one metric, not {metric!r}. For several, use OptunaSearch."
-            )
+        refuse_several_objectives(self, metric, mode)
         super().__init__(metric, mode)
         self._first_points = checked_points(points_to_evaluate)
         self._own_seed = None if seed is None else check_count("The seed", seed, least=0)
@@ -200,7 +198,7 @@ class ModelSearch(Searcher):
         if self._mode is None:
             raise self._no_mode()
         if self._earlier_run is not None:
-            self._evaluated += values_of(*self._earlier_run, self._metric or _UNNAMED_METRIC)
+            self._evaluated += values_of(*self._earlier_run, self._metric or DEFAULT_METRIC)
             self._earlier_run = None
         if not self._evaluated:
             return
@@ -308,7 +306,7 @@ class ModelSearch(Searcher):
         )
 
     def _loss(self, result: Mapping[str, Any]) -> float | None:
-        value = result.get(self._metric or _UNNAMED_METRIC)
+        value = result.get(self._metric or DEFAULT_METRIC)
         try:
             return None if value is None else self._signed(float(value))
         except (TypeError, ValueError):
@@ -341,7 +339,9 @@ class ModelSearch(Searcher):
 def _label(space: Any) -> str:
     """The same for a space that was stored and has come back."""
     return re.sub(
-        r" at 0x[0-9a-fA-F]+", "", repr(hide_secrets(spelled_out(space))) + repr(describe_space(space))
+        r" at 0x[0-9a-fA-F]+",
+        "",
+        repr(hide_secrets(with_choices_as_lists(space))) + repr(describe_space(space)),
     )
 
 

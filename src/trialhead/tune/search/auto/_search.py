@@ -51,7 +51,7 @@ class AutoSearch(ModelSearch):
 
     def replay_suggestion(self, trial_id: str, config: dict[str, Any]) -> None:
         super().replay_suggestion(trial_id, config)
-        self._surrogate.keep_up()
+        self._surrogate.schedule_refit()
 
     def _warmup_size(self) -> int:
         return min(max(self._cube.size + 1, 5), 10)
@@ -59,8 +59,8 @@ class AutoSearch(ModelSearch):
     def _rank(self, rng: np.random.Generator) -> Iterator[Array]:
         neighbours = min(10 + 3 * self._cube.size, 60)
         is_local_turn = self._suggested % 2 == 0 and self._history.reported >= 1.2 * neighbours
-        if is_local_turn and (local := self._surrogate.near_best(neighbours)):
+        if is_local_turn and (local := self._surrogate.local_model(neighbours)):
             model, low, high = local
             yield from maximise(log_expected_improvement, model, self._cube, rng, low, high)
         # After a local turn, this is reached only if every config that it came up with had been tried.
-        yield from maximise(log_expected_improvement, self._surrogate.everywhere(), self._cube, rng)
+        yield from maximise(log_expected_improvement, self._surrogate.global_model(), self._cube, rng)

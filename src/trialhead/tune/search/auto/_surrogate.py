@@ -45,7 +45,7 @@ class Surrogate:
         self._losses_to_fit: Array | None = None
         self._settings = np.empty(0)
 
-    def keep_up(self) -> None:
+    def schedule_refit(self) -> None:
         """Call this for every suggestion, made or replayed.
 
         It only notes what the next fit is to see. So a replay fits nothing, and still leads to the same fit.
@@ -56,18 +56,18 @@ class Surrogate:
             self._losses_to_fit = self._history.comparable_losses()
 
     def spread(self) -> float:
-        """The standard deviation of the losses that `everywhere` models."""
+        """The standard deviation of the losses that `global_model` models."""
         losses = self._history.comparable_losses()
         modelled = losses[_representatives(losses)]
         finite = modelled[np.isfinite(modelled)]
         return float(len(finite) and np.minimum(modelled, finite.max()).std()) or 1.0
 
-    def everywhere(self) -> Posterior:
+    def global_model(self) -> Posterior:
         losses = self._history.comparable_losses()
         rows = _representatives(losses)
         return self._posterior(rows, losses, self._fitted_settings())
 
-    def near_best(self, count: int) -> tuple[Posterior, Array, Array] | None:
+    def local_model(self, count: int) -> tuple[Posterior, Array, Array] | None:
         """A model of only the `count` trials nearest the best one, and the corners of the box that they span.
 
         It sees differences that are lost beside those of the whole space. None if nothing is left to find.
@@ -95,7 +95,7 @@ class Surrogate:
         return Posterior(points[rows], self._transform(losses[rows]), self._categorical, settings, pending)
 
     def _fitted_settings(self) -> Array:
-        self.keep_up()
+        self.schedule_refit()
         if (losses := self._losses_to_fit) is not None:
             rows = _representatives(losses)
             targets = self._transform(losses[rows])

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
+from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Dimension
 from trialhead.tune.search.sample import Categorical, Float, Integer
 from trialhead.tune.search.searcher import Searcher
@@ -64,7 +64,6 @@ class AxSearch(Adapter):
         if isinstance(space, list):
             space = {each["name"]: _domain(each) for each in space}
         super().__init__(ax_client or space, metric, mode, points_to_evaluate, ax_kwargs.get("random_seed"))
-        refuse_several_objectives(self)
         self._given_client, self._settings = ax_client, ax_kwargs
         self._parameter_constraints = list(parameter_constraints or ())
         self._outcome_constraints = list(outcome_constraints or ())

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
+from trialhead._model.checks import check_count
+from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Dimension, Params
-from trialhead.tune.search.resolve import seeded_globals
-from trialhead.tune.search.searcher import check_count
+from trialhead.tune.search._resolve import seeded_globals
 
 __all__ = ["HEBOSearch"]
 
@@ -40,7 +40,6 @@ class HEBOSearch(Adapter):
     ) -> None:
         require("hebo.optimizers.hebo", "HEBOSearch", "HEBO==0.3.6")
         super().__init__(space, metric, mode, points_to_evaluate, random_state_seed, evaluated_rewards)
-        refuse_several_objectives(self)
         self._max_concurrent, self._kwargs = check_count("max_concurrent", max_concurrent), kwargs
 
     def set_max_concurrency(self, max_concurrent: int) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trialhead._model.checks import check_count
 from trialhead._model.secrets import hide_secrets
-from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
+from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Params
 from trialhead.tune.search.sample import same_value
-from trialhead.tune.search.searcher import check_count
 
 __all__ = ["HyperOptSearch"]
 
@@ -41,7 +41,6 @@ class HyperOptSearch(Adapter):
     ) -> None:
         require("hyperopt", "HyperOptSearch", "hyperopt")
         super().__init__(space, metric, mode, points_to_evaluate, random_state_seed)
-        refuse_several_objectives(self)
         if not gamma > 0:
             raise ValueError(f"gamma is {gamma!r}. Give a number above 0, such as 0.25.")
         self._initial_points, self._gamma = check_count("n_initial_points", n_initial_points, least=0), gamma
@@ -66,8 +65,8 @@ class HyperOptSearch(Adapter):
         # HyperOpt is told the values after rounding, which are the ones that a replay sees.
         return config, self._record(self._draws_for(config) or draws)
 
-    def _begin_at(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
-        config, handle = super()._begin_at(trial_id, point, seed)
+    def _ask_at_point(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
+        config, handle = super()._ask_at_point(trial_id, point, seed)
         return config if self._dimensions else self._config_for(self._draws_for(point) or {}), handle
 
     def _attach(self, trial_id: str, config: Config) -> Any:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialhead.tune.search._adapter import Adapter, Config, refuse_several_objectives, require
+from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Dimension
-from trialhead.tune.search.resolve import seeded_globals
+from trialhead.tune.search._resolve import seeded_globals
 from trialhead.tune.search.sample import same_value
 
 __all__ = ["NevergradSearch"]
@@ -56,7 +56,6 @@ class NevergradSearch(Adapter):
                 "instance of one if space is a list of keys."
             )
         super().__init__(space, metric, mode, points_to_evaluate, seed=None)
-        refuse_several_objectives(self)
 
     def _open(self) -> None:
         import nevergrad as ng

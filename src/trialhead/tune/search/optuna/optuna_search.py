@@ -38,6 +38,7 @@ class OptunaSearch(Adapter):
     """
 
     _features = ("conditions", "steps")
+    _takes_several_objectives = True
 
     def __init__(
         self,
@@ -107,11 +108,11 @@ class OptunaSearch(Adapter):
         reseed(self._sampler, seed)
         return self._run_definition(self._left_running(trial_id) or self._new_trial(trial_id))
 
-    def _begin_at(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
+    def _ask_at_point(self, trial_id: str, point: Config, seed: int) -> tuple[Config, Any]:
         from trialhead.tune.search.optuna._study import reseed
 
         if self._dimensions is not None:
-            return super()._begin_at(trial_id, point, seed)
+            return super()._ask_at_point(trial_id, point, seed)
         reseed(self._sampler, seed)
         wanted = flatten(point)
         shown = flatten(hide_secrets(point))  # The storage keeps all that is enqueued.

@@ -211,14 +211,14 @@ def hidden_at(path: Path, value: Any) -> Any:
     return Secrets().hide(value, secrecy=secrecy_at(path))
 
 
-def spelled_out(space: Any) -> Any:
+def with_choices_as_lists(space: Any) -> Any:
     """With each choice as the list of its values, so that a secret in one can be hidden by itself."""
     if isinstance(space, Categorical):
         space = space.categories
     if isinstance(space, dict) or (
         isinstance(space, list | tuple) and not _SCALARS.issuperset(map(type, space))
     ):
-        return refill(space, {name: spelled_out(item) for name, item in entries(space)})
+        return refill(space, {name: with_choices_as_lists(item) for name, item in entries(space)})
     return space
 
 
@@ -239,12 +239,16 @@ def refill(like: Any, values: dict[Any, Any]) -> Any:
     return type(like)(values.values())
 
 
-def fresh(value: Any) -> Any:
+def copy_containers(value: Any) -> Any:
     """Copy plain dicts and lists, so that configs don't share them. Other objects stay themselves."""
     if type(value) is dict:
-        return {name: fresh(item) for name, item in value.items()}
+        return {name: copy_containers(item) for name, item in value.items()}
     if type(value) is list:
-        return value.copy() if _SCALARS.issuperset(map(type, value)) else [fresh(item) for item in value]
+        return (
+            value.copy()
+            if _SCALARS.issuperset(map(type, value))
+            else [copy_containers(item) for item in value]
+        )
     return value
 
 

@@ -35,7 +35,7 @@ class Mailbox:
 
 
 @contextlib.contextmanager
-def delivering(rank: int) -> Iterator[None]:
+def waiting_for_readers(rank: int) -> Iterator[None]:
     """The store ends with rank 0, which therefore stays until its messages are read or their readers end."""
     store = _store()
     _last_sent.clear()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trialhead.train.data.columns import Column, arrow_to_numpy, column_of, numpy_to_arrow, would_round
+from trialhead.train.data._columns import Column, arrow_to_numpy, column_of, numpy_to_arrow, would_round
 
 Rows = NDArray[np.int64]
 

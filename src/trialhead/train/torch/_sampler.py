@@ -17,9 +17,9 @@ from torch.utils import data
 from trialhead._worker.failures import PACKAGE_DIR
 from trialhead._worker.session import Session
 from trialhead.train._run.program import active_session
-from trialhead.train.torch.mailbox import Mailbox
-from trialhead.train.torch.seeds import Seeds
-from trialhead.train.torch.steps import Batch, Step, steps_of_batches, steps_of_rows
+from trialhead.train.torch._mailbox import Mailbox
+from trialhead.train.torch._seeds import Seeds
+from trialhead.train.torch._steps import Batch, Step, steps_of_batches, steps_of_rows
 
 PART_ROWS = 16_384  # For each rank. An order is drawn and sent in parts, since it may be endless.
 MAX_STEPS_AHEAD = 10**6

@@ -13,8 +13,7 @@ from trialhead._worker import sigterm
 from trialhead._worker.metrics import plain_number
 from trialhead._worker.session import Dismissed, Session
 from trialhead.tune.result import DEFAULT_METRIC
-from trialhead.tune.trainable.totals import Totals
-from trialhead.tune.trainable.trainable import Trainable, TrainingResult
+from trialhead.tune.trainable.trainable import Totals, Trainable, TrainingResult
 
 _C = TypeVar("_C", bound=Checkpoint)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from trialhead._worker import session
-from trialhead.train.data.columns import Column
-from trialhead.train.torch.devices import devices_of, to_device
+from trialhead.train._devices import devices_of, to_device
+from trialhead.train.data._columns import Column
 
 
 def collator(

@@ -15,7 +15,7 @@ _shared: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()  
 
 
 @contextlib.contextmanager
-def one_model(session: Session) -> Iterator[None]:
+def checking_boosters(session: Session) -> Iterator[None]:
     """Checks each booster as it is made, since LightGBM has no hook and the loop may use no callback."""
     import lightgbm
 

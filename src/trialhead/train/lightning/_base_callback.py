@@ -1,4 +1,4 @@
-"""Which of Lightning's logged values belong to the weights as they are now."""
+"""The base of our Lightning callbacks: it tracks which logged values are current, and resumes mid-epoch."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from trialhead._worker.session import Session
-from trialhead.train.lightning._library import pl
-from trialhead.train.lightning.resume import skip_batches_done
+from trialhead.train.lightning._library import pl, set_sampler_epoch
 
 
 class ScoreTracker(pl.Callback):
@@ -99,3 +98,22 @@ def scores_of_all_ranks(trainer: Any, session: Session) -> dict[str, float]:
         values, weights, _ = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
         scores[name] = reduce(values) / (sum(weights) or 1)
     return scores
+
+
+def skip_batches_done(trainer: Any) -> None:
+    """Lightning would read the epoch's first batches again, and never its last."""
+    loop = trainer.fit_loop
+    progress, fetcher = loop.epoch_loop.batch_progress, loop._data_fetcher
+    done = progress.current.processed
+    if not loop.restarting or progress.is_last_batch or not 0 < done < trainer.num_training_batches:
+        return
+    loaders = loop._combined_loader.flattened
+    keeps_its_place = any(hasattr(loader, "load_state_dict") for loader in loaders)
+    if keeps_its_place or (trainer.datamodule and trainer.datamodule.state_dict()):
+        return
+    for loader in loaders:
+        set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+    iter(fetcher)  # From the start, so that a second callback skips no further.
+    for _ in range(done):
+        next(fetcher, None)
+    fetcher.fetched = max(fetcher.fetched - done, 0)  # Lightning adds them itself.

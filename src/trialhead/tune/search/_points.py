@@ -8,8 +8,7 @@ from typing import Any
 
 from trialhead._model.secrets import hide_secrets
 from trialhead._model.values import flatten
-from trialhead.tune.search.sample import same_value
-from trialhead.tune.search.space import (
+from trialhead.tune.search._space import (
     Branching,
     Drawn,
     Path,
@@ -21,6 +20,7 @@ from trialhead.tune.search.space import (
     parse,
     refill,
 )
+from trialhead.tune.search.sample import same_value
 
 
 def checked_points(points: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:

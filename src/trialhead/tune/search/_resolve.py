@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trialhead.tune.search.sample import Function, same_value
-from trialhead.tune.search.space import (
+from trialhead.tune.search._space import (
     Choice,
     Container,
     Drawn,
@@ -20,8 +19,8 @@ from trialhead.tune.search.space import (
     Path,
     Pinned,
     Preset,
+    copy_containers,
     entries,
-    fresh,
     is_grid,
     is_section,
     key_of,
@@ -30,6 +29,7 @@ from trialhead.tune.search.space import (
     refill,
     walk,
 )
+from trialhead.tune.search.sample import Function, same_value
 
 Variant = tuple[dict[str, Any], dict[Path, Any]]
 """A config, and the values that were chosen for it, by key path."""
@@ -56,7 +56,9 @@ def merge_suggestion(space: Mapping[str, Any], suggestion: Mapping[str, Any], se
     """Lay a searcher's suggestion over the space. Domains and functions that it leaves open are drawn."""
     if is_grid(space) and suggestion:  # It is one of the grid's configs.
         differing = Grid((), space).differing
-        return fresh(suggestion), {path: item for path, item in leaves(suggestion) if path in differing}
+        return copy_containers(suggestion), {
+            path: item for path, item in leaves(suggestion) if path in differing
+        }
     root = parse(_overlay(dict(space), suggestion))
     for node in walk(root):
         if isinstance(node, Grid):
@@ -121,9 +123,9 @@ class _Resolver:
                 self.varied |= {path: item for path, item in leaves(value) if path in node.differing}
                 return value
         elif isinstance(node, Preset):
-            value = fresh(node.source)
+            value = copy_containers(node.source)
         else:
-            return fresh(node.source)
+            return copy_containers(node.source)
         self.varied[node.path] = value
         return value
 
@@ -172,7 +174,7 @@ class _Resolver:
     def _plain(self, value: Any) -> Any:
         """`value` with the views that a function passed through replaced by what they show."""
         if isinstance(value, _DictView | _SequenceView):
-            return fresh(self.settle(value._shown))
+            return copy_containers(self.settle(value._shown))
         if type(value) in (dict, list, tuple):
             return refill(value, {name: self._plain(item) for name, item in entries(value)})
         return value

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from trialhead.tune.search._space import parse
 from trialhead.tune.search.basic_variant import BasicVariantGenerator
 from trialhead.tune.search.searcher import Searcher, give_search_properties
-from trialhead.tune.search.space import parse
 
 
 class SearcherWrapper(Searcher):
