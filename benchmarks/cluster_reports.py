@@ -18,9 +18,9 @@ import psutil
 from trialhead import tune
 from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Exit, MemoryReading
+from trialhead._model import messages as m
 from trialhead._model.resources import Node, ProcessMemory
 from trialhead._setup import init
-from trialhead._worker import messages as m
 from trialhead._worker.frames import Unpacker, pack
 
 PER_NODE = 100

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Exit, MemoryReading
+from trialhead._model import messages as m
 from trialhead._model.resources import Node, ProcessMemory, total
 from trialhead._model.specs import Failure, StoredFile
-from trialhead._worker import messages as m
 
 NODES = (
     Node("a", "a", {"CPU": 3.0, "GPU": 2.0, "memory": 1e9}),

@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 
 from tests.support.polling import PATIENCE_S
+from trialhead._model import messages as m
 from trialhead._model.resources import Request, Slot, Wait
 from trialhead._os.reactor import Reactor
-from trialhead._worker import messages as m
 from trialhead._worker import payload
 
 

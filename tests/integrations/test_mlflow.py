@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.support.sweeps import events_of
 from trialhead import tune
 from trialhead._model import events as ev
+from trialhead._model.messages import Ranks
 from trialhead._worker import session
-from trialhead._worker.messages import Ranks
 from trialhead.air.integrations import mlflow as ours
 from trialhead.air.integrations._mlflow_names import Names
 from trialhead.air.integrations.mlflow import MLflowLoggerCallback, setup_mlflow

@@ -11,10 +11,10 @@ from typing import Any
 from trialhead._doctor.deadline import Deadline
 from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import Engine, Exit, Stream
+from trialhead._model import messages as m
 from trialhead._model.errors import TrialheadError
 from trialhead._model.resources import Node, Request, Slot, Wait
 from trialhead._os.reactor import Reactor
-from trialhead._worker import messages as m
 from trialhead._worker import payload
 from trialhead._worker.link import Link
 

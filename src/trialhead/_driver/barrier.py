@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trialhead._model import messages as m
 from trialhead._model.specs import Failure
 from trialhead._model.units import count_of
-from trialhead._worker import messages as m
 
 
 class Arrival(NamedTuple):

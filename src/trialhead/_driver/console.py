@@ -9,8 +9,8 @@ from trialhead._driver.run import Run
 from trialhead._engines.protocol import Stream
 from trialhead._exporters import FileViews
 from trialhead._model import events as ev
+from trialhead._model.messages import Prompt
 from trialhead._present.progress import Progress
-from trialhead._worker.messages import Prompt
 
 
 class Console:

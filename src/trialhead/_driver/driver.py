@@ -28,6 +28,7 @@ from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model import layout
 from trialhead._model.errors import TrialheadError
+from trialhead._model.messages import Linked
 from trialhead._model.provenance import Provenance
 from trialhead._model.specs import Reason, RunSpec
 from trialhead._model.values import Values
@@ -39,7 +40,6 @@ from trialhead._present.progress import make_progress
 from trialhead._setup import init
 from trialhead._storage import Storage
 from trialhead._worker import session
-from trialhead._worker.messages import Linked
 
 TICK_S = 0.25
 WIND_DOWN_S = 20.0

@@ -19,10 +19,10 @@ from trialhead._driver.watchdog import Watchdog
 from trialhead._engines.nested import EngineCall
 from trialhead._engines.protocol import Exit, Stream
 from trialhead._model import events as ev
+from trialhead._model import messages as m
 from trialhead._model.resources import Slot
 from trialhead._model.specs import Failure, Reason
 from trialhead._model.values import Values
-from trialhead._worker import messages as m
 from trialhead._worker import sigterm
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from trialhead._core.state import Job
 from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
+from trialhead._model import messages as m
 from trialhead._model.resources import Slot
 from trialhead._os.variables import flag_from_env
-from trialhead._worker import messages as m
 
 
 class Launches:

@@ -13,11 +13,11 @@ from trialhead._driver.run import Run
 from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import Exit, Stream
 from trialhead._model import layout
+from trialhead._model import messages as m
 from trialhead._model.errors import NodeStorageError, StorageNotSharedError, WorkerStartError
 from trialhead._model.resources import LOCAL_NODE, Node, Request, Slot
 from trialhead._model.units import format_duration
 from trialhead._storage import StorageError
-from trialhead._worker import messages as m
 from trialhead._worker import payload
 
 BYSTANDER_S = 15.0  # A job waits only so long for the checks of nodes that it doesn't run on.

@@ -19,11 +19,11 @@ from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
 from trialhead._journal import codec
 from trialhead._model import events as ev
+from trialhead._model import messages as m
 from trialhead._model.layout import METADATA_FILE
 from trialhead._model.specs import Failure, StoredFile
 from trialhead._model.units import count_of, format_bytes
 from trialhead._model.values import Values
-from trialhead._worker import messages as m
 
 MAX_RETURNED_BYTES = 100_000_000  # The rest of a journal record is left for the errors of other ranks.
 MAX_NAMED = 4

@@ -5,8 +5,8 @@ from __future__ import annotations
 import pdb
 from types import FrameType
 
+from trialhead._model.messages import Prompt
 from trialhead._worker.link import Link
-from trialhead._worker.messages import Prompt
 
 
 class _DriverConsole:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import traceback
 
+from trialhead._model import messages as m
 from trialhead._model.errors import TrialheadError
-from trialhead._worker import messages as m
 from trialhead._worker import payload
 from trialhead._worker.link import Link
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from trialhead._worker import messages as m
+from trialhead._model import messages as m
 
 _HEADER = 8
 # Pickle imports a class each time that it writes or reads its name, so these go by number.

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+from trialhead._model import messages as m
 from trialhead._model.specs import Cause
 from trialhead._worker import frozen, payload, preload, process_setup, session
-from trialhead._worker import messages as m
 from trialhead._worker.failures import describe_error, storage_facts
 from trialhead._worker.link import Link
 from trialhead._worker.metrics import Capture

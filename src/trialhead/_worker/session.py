@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from trialhead._checkpoints import Checkpoint, checkpoint_at, upload_checkpoint
 from trialhead._checkpoints.claims import Content, Peers, Settlement
 from trialhead._checkpoints.ranks import set_rank
+from trialhead._model import messages as m
 from trialhead._model.specs import Reason, Severity, StoredFile
 from trialhead._storage import Storage
-from trialhead._worker import messages as m
 from trialhead._worker.failures import PACKAGE_DIR
 from trialhead._worker.link import Link
 from trialhead._worker.metrics import Capture, capture_metrics

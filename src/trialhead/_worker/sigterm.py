@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from trialhead._worker.messages import Preempted
+from trialhead._model.messages import Preempted
 from trialhead._worker.session import Dismissed, Session
 
 # From the driver. A process that has no handler for these ignores them.

@@ -7,8 +7,8 @@ import socket
 
 from trialhead._model import layout
 from trialhead._model.errors import StorageNotSharedError
+from trialhead._model.messages import Launch
 from trialhead._storage import Storage
-from trialhead._worker.messages import Launch
 
 
 class Workspace:

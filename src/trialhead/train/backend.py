@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from trialhead._worker.messages import Ranks
+from trialhead._model.messages import Ranks
 
 if TYPE_CHECKING:
     from trialhead._worker.session import Session

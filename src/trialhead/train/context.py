@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from trialhead._worker.messages import Ask, PreemptionQuery
+from trialhead._model.messages import Ask, PreemptionQuery
 from trialhead._worker.session import Session
 from trialhead._worker.storage_context import StorageContext
 from trialhead.train._run.program import active_session

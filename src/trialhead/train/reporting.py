@@ -20,8 +20,8 @@ from trialhead._checkpoints.checkpoint import storage_of
 from trialhead._checkpoints.claims import Peers
 from trialhead._checkpoints.transfer import restore_overwritten
 from trialhead._model.checks import check_folder_name, check_type
+from trialhead._model.messages import Ask, Offer
 from trialhead._model.specs import StoredFile
-from trialhead._worker.messages import Ask, Offer
 from trialhead._worker.session import Session, Store
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram, active_session
 from trialhead.train.validation import (

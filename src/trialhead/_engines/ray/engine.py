@@ -23,10 +23,10 @@ from trialhead._engines.ray.node import Remote
 from trialhead._engines.ray.parcels import Parcel
 from trialhead._engines.ray.reservations import LINGER_S, ClusterReservations
 from trialhead._engines.settings import EngineSettings
+from trialhead._model.messages import Launch
 from trialhead._model.resources import Node, Request, Resources, Slot, Wait
 from trialhead._os.reactor import Reactor
 from trialhead._worker import ray_core
-from trialhead._worker.messages import Launch
 from trialhead._worker.payload import Payload
 
 CENSUS_INTERVAL_S = 1.0

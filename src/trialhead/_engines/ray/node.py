@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from trialhead._engines.protocol import Exit, Listener, MemoryReading, Stream
 from trialhead._engines.ray.link import NodeLink
 from trialhead._engines.ray.parcels import Parcel
+from trialhead._model.messages import Preempted
 from trialhead._model.resources import Node
 from trialhead._os.reactor import Reactor
-from trialhead._worker.messages import Preempted
 
 _runs = itertools.count()
 

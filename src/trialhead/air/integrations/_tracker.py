@@ -19,7 +19,7 @@ from trialhead.air.integrations._calls import BackgroundCalls, Call
 from trialhead.tune.logger import LoggerCallback
 
 if TYPE_CHECKING:
-    from trialhead._worker.messages import Launch
+    from trialhead._model.messages import Launch
     from trialhead.tune.experiment.trial import Trial
 
 _RESULTS_ARE_KEPT = "The run's own folder has all results."

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from trialhead._checkpoints import Checkpoint
+from trialhead._model import messages as m
 from trialhead._model.resources import Request
 from trialhead._result import Result
 from trialhead._storage import open_storage
-from trialhead._worker import messages as m
 from trialhead._worker import session
 from trialhead._worker.link import Link
 from trialhead.train._run.program import CheckpointsQuery, TrainProgram

@@ -8,7 +8,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from trialhead._model.errors import BlockedLinkError
-from trialhead._worker.messages import Collective
+from trialhead._model.messages import Collective
 
 if TYPE_CHECKING:
     from trialhead._worker.session import Session

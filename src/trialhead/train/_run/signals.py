@@ -11,9 +11,9 @@ import sys
 import threading
 import traceback
 
+from trialhead._model.messages import Preempted, Stack
 from trialhead._worker.failures import PACKAGE_DIR
 from trialhead._worker.link import Link
-from trialhead._worker.messages import Preempted, Stack
 from trialhead._worker.sigterm import keep_from_forks, outlast_hang_ups
 
 _WATCHED = {signal.SIGTERM, signal.SIGURG}

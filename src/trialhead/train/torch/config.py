@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.checks import check_choice, check_seconds, check_type
-from trialhead._worker.messages import Ranks
+from trialhead._model.messages import Ranks
 from trialhead.train._run.links import check_links
 from trialhead.train.backend import BackendConfig, Gather
 

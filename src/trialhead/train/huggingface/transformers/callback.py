@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from transformers.trainer_callback import TrainerCallback
 
 from trialhead._checkpoints import Checkpoint
-from trialhead._worker.messages import Ranks
+from trialhead._model.messages import Ranks
 from trialhead.train._run.program import active_session
 from trialhead.train.collective import barrier, broadcast_from_rank_zero
 from trialhead.train.reporting import report

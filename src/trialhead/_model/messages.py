@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from trialhead._checkpoints.claims import Content
 from trialhead._model.resources import Request
 from trialhead._model.specs import Failure, Reason, Severity, StoredFile
 from trialhead._model.values import Values
@@ -111,7 +110,7 @@ class Claim(Struct, frozen=True):
 
     ticket: int
     folder: str
-    files: dict[str, Content]
+    files: dict[str, Any]  # A `claims.Content` for each name.
 
 
 class Stored(Struct, frozen=True):
