@@ -204,12 +204,12 @@ def test_trials_run_in_the_python_that_the_runtime_env_provides(cluster, tmp_pat
 
 @inside
 def test_a_gpu_trial_says_that_it_waits_for_its_runtime_env_and_fails_at_the_timeout(cluster, tmp_path):
-    from trialhead._engines.ray import reservations
+    from trialhead._engines.allocators.ray import allocator
 
     runtime_env = conda_environment(cluster, tmp_path / "env", f"flock {tmp_path}/lock true")
     with open(tmp_path / "lock", "w") as lock, pytest.MonkeyPatch.context() as patch:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        patch.setattr(reservations, "PLACING_S", 0.0)
+        patch.setattr(allocator, "PLACING_S", 0.0)
         c.join(runtime_env=runtime_env, worker_start_timeout_s=3)
         with pytest.raises(WorkerStartError, match=r"(?s)far.*runtime_env.*worker_start_timeout_s=3"):
             sweep(tmp_path, tune.with_resources(c.where, {"gpu": 1}))
@@ -243,7 +243,7 @@ def test_variables_and_the_loaders_path_reach_workers_and_not_the_journal(tmp_pa
 
 
 def every_node_checked():
-    return patient("runtime.node_checks", "BYSTANDER_S")
+    return patient("_driver.node_checks", "BYSTANDER_S")
 
 
 @inside

@@ -138,7 +138,7 @@ def test_a_gang_that_no_longer_fits_says_so_and_gives_up_in_time(cluster, tmp_pa
     c.join(placement_timeout_s=2)
     everyone = c.spread(int(trialhead.cluster_resources()["CPU"]))
     when_asked(tmp_path / "victim", lambda host: cluster.nodes[host].kill())
-    slow_first_grant = patient("engines.ray.reservations", "PLACING_S")
+    slow_first_grant = patient("_engines.allocators.ray.allocator", "PLACING_S")
     with slow_first_grant, pytest.raises(PlacementTimeoutError, match="nodes that are left"):
         gangs.fit(tmp_path, loop, everyone, failure_config=train.FailureConfig(max_failures=1))
     assert c.problems(tmp_path / "run")["waiting-for-resources"].severity == "error"

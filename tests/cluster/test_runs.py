@@ -23,7 +23,7 @@ from trialhead._model import events as ev
 from trialhead._model.errors import InfeasibleRequestError, PlacementTimeoutError
 
 HEAD_HOST = socket.gethostname()
-RESERVATIONS = "engines.ray.reservations"
+ALLOCATOR = "_engines.allocators.ray.allocator"
 
 
 def start(cluster):
@@ -70,7 +70,7 @@ def test_a_sweep_fills_both_nodes_and_their_output_reaches_the_driver(tmp_path):
 def test_a_gang_is_placed_by_its_strategy(tmp_path, strategy, workers, per_node):
     c.join()
     scaling = train.ScalingConfig(num_workers=workers, placement_strategy=strategy)
-    with patient(RESERVATIONS, "INSIST_S"):
+    with patient(ALLOCATOR, "INSIST_S"):
         hosts = gangs.fit(tmp_path, c.report_hosts, scaling).metrics["hosts"]
     assert sorted(Counter(hosts).values()) == per_node
     assert hosts == sorted(hosts, key=hosts.index), "Ranks on one node are consecutive."
@@ -81,7 +81,7 @@ def test_a_gang_is_not_bent_around_the_run_that_has_just_ended(tmp_path):
     c.join()
     for number, (strategy, nodes) in enumerate([("PACK", 1), ("SPREAD", 2)] * 4):
         scaling = train.ScalingConfig(num_workers=2, placement_strategy=strategy)
-        with patient(RESERVATIONS, "INSIST_S"):
+        with patient(ALLOCATOR, "INSIST_S"):
             hosts = gangs.fit(tmp_path / str(number), c.report_hosts, scaling).metrics["hosts"]
         assert len(set(hosts)) == nodes
 
@@ -223,7 +223,7 @@ def test_a_trial_keeps_its_own_gpu_while_it_trains_a_gang(tmp_path, share):
         return {"own": os.environ["CUDA_VISIBLE_DEVICES"], "others": sorted({*of_gangs, of_task})}
 
     c.join()
-    with patient(RESERVATIONS, "PLACING_S"):
+    with patient(ALLOCATOR, "PLACING_S"):
         result = sweep(tmp_path, tune.with_resources(trial, {"cpu": 1, "gpu": share}))[0]
     assert result.error is None
     assert sorted([result.metrics["own"], *result.metrics["others"]]) == ["0", "1"]
@@ -243,7 +243,7 @@ def test_a_trial_goes_on_when_another_ray_job_took_the_cpus_that_it_lent(tmp_pat
         note_down(tmp_path / "met", 1)
 
     c.join()
-    with contextlib.ExitStack() as theirs, mock.patch(f"trialhead.{RESERVATIONS}.PLACING_S", 0.5):
+    with contextlib.ExitStack() as theirs, mock.patch(f"trialhead.{ALLOCATOR}.PLACING_S", 0.5):
         threading.Thread(target=take_them).start()
         result = sweep(tmp_path, tune.with_resources(trial, {"cpu": 2, **c.FAR_ONLY}))[0]
     assert result.metrics["went_on"]
@@ -366,7 +366,7 @@ def test_a_trials_tasks_run_in_its_spare_bundles_and_leave_it_its_gpu(tmp_path):
 
     c.join()
     both_gpus = tune.PlacementGroupFactory([{"CPU": 1, "GPU": 1}] * 2)
-    with patient(RESERVATIONS, "PLACING_S"):
+    with patient(ALLOCATOR, "PLACING_S"):
         result = sweep(tmp_path, tune.with_resources(trial, both_gpus))[0]
     assert sorted(result.metrics["gpus"]) == ["0", "1"]
 

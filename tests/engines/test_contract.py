@@ -138,7 +138,9 @@ def test_halves_of_a_gpu_share_it_two_by_two(bench):
 
 @on_every_engine
 def test_an_elastic_request_gets_as_many_bundles_as_fit(bench):
-    with patient("engines.ray.reservations", "PLACING_S"):  # After that time, it would ask for fewer.
+    with patient(
+        "_engines.allocators.ray.allocator", "PLACING_S"
+    ):  # After that time, it would ask for fewer.
         assert len(bench.granted(1, request(CPU, CPU, CPU, at_least=1))) == 2
 
 

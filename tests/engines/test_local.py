@@ -9,7 +9,7 @@ import pytest
 
 from tests.engines.bench import Bench
 from tests.support.polling import wait_until
-from trialhead._engines.local.engine import LocalEngine
+from trialhead._engines.create import engine_for
 from trialhead._engines.settings import EngineSettings
 
 
@@ -22,7 +22,7 @@ class RaisesAtFirstExit(Bench):
 
 @pytest.mark.parametrize("victim", ["workers", "template"])
 def test_an_error_at_one_exit_does_not_lose_those_that_came_with_it(victim):
-    with contextlib.closing(RaisesAtFirstExit(LocalEngine(EngineSettings()))) as bench:
+    with contextlib.closing(RaisesAtFirstExit(engine_for(EngineSettings()))) as bench:
         for worker in (1, 2):
             bench.start(worker, lambda link, argument: link.call(os.getpid()))
         pids = [bench.heard(worker)[1] for worker in (1, 2)]

@@ -13,7 +13,6 @@ from tests.support.polling import wait_until
 from tests.support.sweeps import events_of, is_gone, note_down, noted, start_script, wait_until_gone
 from trialhead import train
 from trialhead._core.pool import Pool
-from trialhead._engines.local.engine import LocalEngine
 from trialhead._history import open_run
 from trialhead._model import events as ev
 from trialhead._model.errors import InfeasibleRequestError
@@ -216,15 +215,16 @@ def test_a_gang_takes_as_many_workers_as_fit_and_never_waits_for_too_many(tmp_pa
 
 
 def test_an_elastic_gang_grows_at_its_next_checkpoint_and_at_no_charge(tmp_path, monkeypatch):
-    engine = LocalEngine(init.current_settings())
+    engine = init.create_engine()
+    books = engine.allocator
     monkeypatch.setattr(init, "create_engine", lambda: engine)
 
     class AddOneCpu(train.UserCallback):
         def after_report(self, run_context, metrics, checkpoint):
             if metrics[0]["epoch"] == 2:
                 (node,) = engine.nodes()
-                engine._nodes = (replace(node, resources={**node.resources, "CPU": 3}),)
-                engine._pool = Pool(engine._nodes, [s for _, slots in engine._held.values() for s in slots])
+                books._nodes = (replace(node, resources={**node.resources, "CPU": 3}),)
+                books._pool = Pool(books._nodes, [s for _, slots in books._held.values() for s in slots])
 
     def loop():
         for epoch in epochs(10_000):

@@ -1,1 +1,8 @@
-"""Engines start, watch and stop processes. The runtime sees one small protocol, in `protocol`."""
+"""Engines give a run its slots, and start, watch and stop the processes in them.
+
+An engine is an allocator and a launcher (`protocol.py`). `create.py` puts each kind together:
+
+    one machine       allocators.exclusive + launchers.fork
+    a Ray cluster     allocators.ray       + launchers.agent, over transports.ray
+    inside a trial    nested: both are the outer run's
+"""

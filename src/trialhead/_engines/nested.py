@@ -18,7 +18,7 @@ from trialhead._worker.payload import Payload
 
 
 class EngineCall(Struct, frozen=True):
-    """From the trial to its driver: a method of `runtime.nesting.Borrower`."""
+    """From the trial to its driver: a method of `Allocator` or `Launcher`."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -31,28 +31,30 @@ class EngineNotice(Struct, frozen=True):
     arguments: tuple[Any, ...] = ()
 
 
-class NestedEngine:
-    name = "nested"
-    can_grow, is_nested, forks_here = False, True, False
-
+class _OuterRun:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._sent: weakref.WeakSet[Payload] = weakref.WeakSet()
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        self._link.tell(EngineCall(method, arguments))
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        answer = self._link.call(EngineCall(method, arguments))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+class NestedAllocator(_OuterRun):
+    can_grow, is_nested = False, True
 
     def open(self, reactor: Reactor, listener: Listener) -> None:
-        def deliver(notice: EngineNotice) -> None:
-            # Whichever call is waiting on the link may be the one that reads this, so it is queued.
-            reactor.call_soon(partial(getattr(listener, notice.method), *notice.arguments))
-
-        self._call("open")
+        self._call("open")  # The trial lends its CPUs from here on.
         ray_core.leave_group()
-        self._reactor, self._link.on_notice = reactor, deliver
-        reactor.watch(self._link.fileno(), self._link.poll)
 
     def close(self) -> None:
-        self._reactor.unwatch(self._link.fileno())
         try:
-            self._call("close")  # Returns when the trial has its own CPUs back.
+            self._call("close")  # Returns when the workers have ended, and the trial has its CPUs back.
         finally:
             self._link.restore_inbox()
 
@@ -76,6 +78,25 @@ class NestedEngine:
     def reclaim(self, key: int) -> bool:
         return bool(self._call("reclaim", key))
 
+    def set_blocked(self, slots: Sequence[Slot]) -> None:
+        self._tell("set_blocked", tuple(slots))
+
+
+class NestedLauncher(_OuterRun):
+    forks_here = False
+
+    def open(self, reactor: Reactor, listener: Listener) -> None:
+        def deliver(notice: EngineNotice) -> None:
+            # Whichever call is waiting on the link may be the one that reads this, so it is queued.
+            reactor.call_soon(partial(getattr(listener, notice.method), *notice.arguments))
+
+        self._sent: weakref.WeakSet[Payload] = weakref.WeakSet()
+        self._reactor, self._link.on_notice = reactor, deliver
+        reactor.watch(self._link.fileno(), self._link.poll)
+
+    def close(self) -> None:
+        self._reactor.unwatch(self._link.fileno())
+
     def spawn(self, worker: int, slot: Slot, payload: Payload, preload: Sequence[str] = ()) -> None:
         if payload not in self._sent:
             self._sent.add(payload)
@@ -90,16 +111,3 @@ class NestedEngine:
 
     def phase(self, worker: int) -> str:
         return str(self._call("phase", worker))
-
-    def set_blocked(self, slots: Sequence[Slot]) -> None:
-        """The ranks in these slots wait for another job of this run, so they will free nothing."""
-        self._tell("set_blocked", tuple(slots))
-
-    def _tell(self, method: str, *arguments: Any) -> None:
-        self._link.tell(EngineCall(method, arguments))
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        answer = self._link.call(EngineCall(method, arguments))
-        if isinstance(answer, Exception):
-            raise answer
-        return answer

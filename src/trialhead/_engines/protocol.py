@@ -1,8 +1,8 @@
-"""What the runtime asks of an engine, and what it hears back. All calls are made on the loop's thread."""
+"""The parts of an engine, and what the driver hears from them. All calls are made on the loop's thread."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
@@ -43,26 +43,25 @@ class Listener(Protocol):
         """The nodes have changed, or `reserve` or `reclaim` may now give another answer."""
 
 
-class Engine(Protocol):
-    """Serves one run. The runtime chooses the numbers that name reservations and workers."""
+class Allocator(Protocol):
+    """Decides which slots a run's requests get. The caller chooses the key that names each reservation."""
 
-    name: str  # For people to read. Code asks for the capabilities below.
     can_grow: bool  # An autoscaler may add nodes for requests that wait.
-    is_nested: bool  # Its slots come from an outer run, whose other jobs compete for them.
-    forks_here: bool  # Each worker costs this process a few open files.
+    is_nested: bool  # The slots come from an outer run, whose other jobs compete for them.
 
     def open(self, reactor: Reactor, listener: Listener) -> None: ...
 
     def close(self) -> None:
-        """Leaves no worker and no reservation behind."""
+        """Leaves no reservation behind."""
 
-    def nodes(self) -> tuple[Node, ...]: ...
+    def nodes(self) -> tuple[Node, ...]:
+        """Those that take new work. May be called before `open`."""
 
     def check(self, request: Request, setting: str, kept: Sequence[Slot] = ()) -> None:
         """Raises `InfeasibleRequestError` if the request could never be met beside `kept`."""
 
     def reserve(self, key: int, request: Request) -> tuple[Slot, ...] | Wait:
-        """Never blocks. After a `Wait` the runtime asks again under the same key, or releases it.
+        """Never blocks. After a `Wait` the caller asks again under the same key, or releases it.
 
         A wait of kind "placement" means that the request is expected to be granted shortly.
         """
@@ -72,13 +71,25 @@ class Engine(Protocol):
     def lend(self, key: int) -> None:
         """Frees a reservation's CPUs and spare bundles until `reclaim`."""
 
-    def reclaim(self, key: int) -> bool: ...
+    def reclaim(self, key: int) -> bool:
+        """Takes back what was lent. False if it is not free yet."""
 
     def set_blocked(self, slots: Sequence[Slot]) -> None:
         """Says that the ranks in these slots wait for another job of this run, and so will free nothing."""
 
+
+class Launcher(Protocol):
+    """Starts, signals and watches a run's workers. The caller chooses the number that names each."""
+
+    forks_here: bool  # Each worker costs this process a few open files.
+
+    def open(self, reactor: Reactor, listener: Listener) -> None: ...
+
+    def close(self) -> None:
+        """Leaves no worker behind."""
+
     def spawn(self, worker: int, slot: Slot, payload: Payload, preload: Sequence[str] = ()) -> None:
-        """Starts `worker.main.serve` in a fresh process. Messages may be sent to it at once."""
+        """Starts `_worker.main.serve` in a fresh process. Messages may be sent to it at once."""
 
     def send(self, worker: int, call_id: int, message: Any) -> None: ...
 
@@ -86,3 +97,76 @@ class Engine(Protocol):
 
     def phase(self, worker: int) -> str:
         """What a worker that isn't ready yet is waiting for, as a phrase such as "importing torch"."""
+
+
+class Engine:
+    """An allocator and a launcher, for one run. Its calls and capabilities are their own."""
+
+    def __init__(self, name: str, allocator: Allocator, launcher: Launcher) -> None:
+        self.name = name  # For people to read. Code asks for a capability.
+        self.allocator, self.launcher = allocator, launcher
+        self.can_grow, self.is_nested = allocator.can_grow, allocator.is_nested
+        self.nodes, self.check, self.set_blocked = allocator.nodes, allocator.check, allocator.set_blocked
+        self.reserve, self.release = allocator.reserve, allocator.release
+        self.lend, self.reclaim = allocator.lend, allocator.reclaim
+        self.forks_here, self.phase = launcher.forks_here, launcher.phase
+        self.spawn, self.send, self.signal = launcher.spawn, launcher.send, launcher.signal
+
+    def open(self, reactor: Reactor, listener: Listener) -> None:
+        self.allocator.open(reactor, listener)
+        self.launcher.open(reactor, listener)
+
+    def close(self) -> None:
+        """Workers end first, so that no slot is given up while it is in use."""
+        try:
+            self.launcher.close()
+        finally:
+            self.allocator.close()
+
+
+class ClusterNodes(Protocol):
+    """What the agent launcher needs from a cluster's allocator."""
+
+    can_grow: bool
+    on_draining: Callable[[str, int], None]  # Takes a node's id, and when it goes: ms since 1970, or 0.
+
+    def node(self, node_id: str) -> Node:
+        """Any node that a slot has named, even one that has since gone."""
+
+    def remove_node(self, node_id: str) -> None:
+        """The launcher has seen this node die, so nothing more may be placed there."""
+
+    def env_for(self, slot: Slot) -> Mapping[str, str]:
+        """Variables for the job that runs in this slot."""
+
+
+class Channel(Protocol):
+    """Carries frames (`_worker.frames`) to and from one node's agent, in order."""
+
+    wake: Callable[[], None]  # Called from any thread when there is something to `read`.
+
+    def write(self, frames: Sequence[Any]) -> None:
+        """Never blocks. Each frame is bytes, or came from `Transport.stage`."""
+
+    def read(self, wait_s: float = 0.0) -> list[Any] | None:
+        """The values that have arrived, or None when the agent is lost."""
+
+    def why_lost(self, is_draining: bool) -> tuple[Exit, bool]:
+        """How the agent's workers ended, and whether the node itself is gone."""
+
+    def phase(self) -> str:
+        """What an agent that has not answered yet is waiting for."""
+
+    def close(self) -> None:
+        """The agent then ends every worker, and itself."""
+
+
+class Transport(Protocol):
+    def connect(self, node: Node, arguments: Sequence[str]) -> Channel:
+        """Never blocks. Runs Python on the node with these arguments, and the channel as standard input."""
+
+    def keep(self, node: Node, channel: Channel) -> None:
+        """Takes back a channel whose agent is idle. A later run's `connect` may return it."""
+
+    def stage(self, frame: bytes) -> Any:
+        """Prepares a frame that may be large, and that many nodes will be sent."""

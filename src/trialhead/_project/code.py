@@ -10,7 +10,7 @@ import types
 from functools import partial
 from typing import Any
 
-from trialhead._engines.local.template import recipe_for
+from trialhead._engines.launchers.fork.template import recipe_for
 from trialhead._model.capture import short_repr
 from trialhead._model.provenance import Provenance
 from trialhead._project.provenance import git_state, own_command, package_versions

@@ -7,15 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from trialhead._engines import create
+from trialhead._engines.protocol import Engine
 from trialhead._engines.settings import EngineSettings
-from trialhead._model.errors import MissingExtraError
 from trialhead._model.resources import total
 from trialhead._os.variables import seconds_from_env
-
-if TYPE_CHECKING:
-    from trialhead._engines.protocol import Engine
 
 _settings: EngineSettings | None = None
 
@@ -104,10 +102,7 @@ def shutdown() -> None:
     """Forgets what `init` was told, and ends the warm processes that are kept between runs."""
     global _settings
     _settings = None
-    if template := sys.modules.get("trialhead._engines.local.template"):
-        template.close_warm()
-    if cluster := sys.modules.get("trialhead._engines.ray.cluster"):
-        cluster.disconnect()
+    create.close_warm()
 
 
 def is_initialized() -> bool:
@@ -124,39 +119,11 @@ def current_settings() -> EngineSettings:
 
 
 def start_template() -> None:
-    """Lets the local engine's template start on another core while the driver is still importing."""
-    if _current_session() is None and (settings := current_settings()).address is None:
-        from trialhead._engines.local import template
-
-        template.keep_warm(template.take(template.recipe_for(settings)))
+    create.warm_up(current_settings())
 
 
 def create_engine() -> Engine:
-    if inside := _current_session():
-        from trialhead._engines.nested import NestedEngine
-
-        return NestedEngine(inside.link)
-    settings = current_settings()
-    if settings.address is not None:
-        if "ray" not in sys.modules and _is_missing("ray"):
-            raise MissingExtraError(f"The cluster at {settings.address!r}", "ray", "ray")
-        from trialhead._engines.ray.engine import RayEngine
-
-        return RayEngine(settings)
-    from trialhead._engines.local.engine import LocalEngine
-
-    return LocalEngine(settings)
-
-
-def _current_session() -> Any:
-    session = sys.modules.get("trialhead._worker.session")
-    return session.current() if session else None
-
-
-def _is_missing(package: str) -> bool:
-    import importlib.util
-
-    return importlib.util.find_spec(package) is None
+    return create.engine_for(current_settings())
 
 
 def _address_to_use(given: str | None, sets_capacity: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""The reservations of an engine that owns its nodes outright."""
+"""Slots on nodes that one run has to itself, so that its own books decide."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from trialhead._model.resources import Node, Request, Slot, Wait
 
 
 class ExclusiveAllocator:
+    can_grow = is_nested = False
+
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = tuple(nodes)
         self._pool = Pool(nodes)
         self._held: dict[int, tuple[Request, tuple[Slot, ...]]] = {}
         self._lent: dict[int, tuple[Slot, ...]] = {}
         self._refused: tuple[int, Request, Wait] | None = None  # The queue's head asks again at every turn.
+
+    def open(self, reactor: object, listener: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
     def nodes(self) -> tuple[Node, ...]:
         return self._nodes

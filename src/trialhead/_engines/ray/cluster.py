@@ -1,14 +1,12 @@
-"""This process's connection to a Ray cluster: its nodes, its autoscaler, and the links kept between runs."""
+"""This process's connection to a Ray cluster: its nodes, its autoscaler, and the agents kept between runs."""
 
 from __future__ import annotations
 
 import copy
 import ipaddress
-import json
 import logging
 import os
 import socket
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -17,21 +15,20 @@ import ray
 from msgspec import Struct
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from trialhead._engines.ray import internals, relay
+from trialhead._engines.protocol import Channel
+from trialhead._engines.ray import internals, tasks
 from trialhead._engines.ray.autoscaler import NodeType, node_types_of
-from trialhead._engines.ray.link import PLAIN_ENVIRONMENT, NodeLink, Start
 from trialhead._engines.settings import EngineSettings
 from trialhead._model.errors import ClusterConnectionError
 from trialhead._model.resources import ACCELERATOR_LABEL, Node
-from trialhead._switching import SHIM_FOLDER
-from trialhead._worker import frozen, ray_core
+from trialhead._worker import ray_core
+
+ray.cloudpickle.register_pickle_by_value(tasks)
 
 ACCELERATOR_RESOURCE = "accelerator_type:"
 _HEAD = "node:__internal_head__"
 _CONNECT_TIMEOUT_S = 5.0
 _HEAD_TIMEOUT_S = 30.0
-# The driver's other variables describe its own machine, or are secrets that no one asked us to send.
-_FORWARDED = ("NCCL_", "TORCH_NCCL_", "TRIALHEAD_", "TUNE_", "RAY_TRAIN_", "RAY_AIR_", "RAY_CHDIR_")
 
 
 class Census(Struct, frozen=True):
@@ -76,7 +73,7 @@ class Cluster:
         self.asked_address: str | None = None
         self.asked: object = None  # All else that went into that call.
         self.identity = _identity()
-        self.idle_links: dict[str, NodeLink] = {}
+        self.idle_channels: dict[str, Channel] = {}  # By node. Their agents keep a template warm.
         self.address: str = ray.get_runtime_context().gcs_address
         config = self._autoscaler_config()
         self.node_types: tuple[NodeType, ...] | None = None if config is None else node_types_of(config)
@@ -84,34 +81,10 @@ class Cluster:
             self.node_types = ()
         ray_core.let_references_travel()
 
-    @property
-    def can_grow(self) -> bool:
-        return self.node_types != ()
-
-    def start_for(self, settings: EngineSettings) -> Start:
-        context = ray.get_runtime_context()
-        job = dict(context.runtime_env)
-        of_job = job.get("env_vars", {})
-        env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        env = {name: value for name, value in env.items() if name not in of_job}
-        exports = {**os.environ, **settings.env}.get("SKYRL_LD_LIBRARY_PATH_EXPORT", "")
-        if exports.strip().lower() in ("1", "true", "yes") and "LD_LIBRARY_PATH" in os.environ:
-            env["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
-        env |= {name: value for name, value in of_job.items() if name in relay.SET_FOR_THE_ACTOR}
-        # Ray applies the job's own variables, and fills in each node's values where they refer to others.
-        env |= {name: value for name, value in settings.env.items() if of_job.get(name) != value}
-        # So that Ray calls in a trial reach this cluster, with the same code and named actors.
-        env["RAY_ADDRESS"], env[ray_core.NAMESPACE] = self.address, context.namespace
-        env[ray_core.JOB_CONFIG] = json.dumps({"runtime_env": job, "metadata": {}})
-        shipped = settings.runtime_env.get("working_dir", ".") if job.get("working_dir") else None
-        env[frozen.SHIPPED_VARIABLE] = os.path.realpath(shipped) if shipped else ""
-        path = _import_path(None if shipped is None else os.path.realpath(shipped))
-        return Start(job.get("py_executable", ""), env, path, "" if shipped else os.getcwd())
-
     def close(self) -> None:
         still_connected = ray.is_initialized() and _identity() == self.identity
-        while self.idle_links and still_connected:
-            self.idle_links.popitem()[1].close()
+        while self.idle_channels and still_connected:
+            self.idle_channels.popitem()[1].close()
         if self.is_ours and still_connected:
             ray.shutdown()
 
@@ -121,28 +94,16 @@ class Cluster:
             (node["NodeID"] for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]), ""
         )
         if head in ("", ray.get_runtime_context().get_node_id()):
-            return relay.autoscaler_config(port)
+            return tasks.autoscaler_config(port)
         on_head = NodeAffinitySchedulingStrategy(head, soft=False)
-        task = ray.remote(num_cpus=0, scheduling_strategy=on_head, runtime_env=PLAIN_ENVIRONMENT)
+        task = ray.remote(num_cpus=0, scheduling_strategy=on_head, runtime_env=tasks.PLAIN_ENVIRONMENT)
         try:
             config: dict[str, Any] | None = ray.get(
-                task(relay.autoscaler_config).remote(port), timeout=_HEAD_TIMEOUT_S
+                task(tasks.autoscaler_config).remote(port), timeout=_HEAD_TIMEOUT_S
             )
         except ray.exceptions.RayError:
             return None
         return config
-
-
-def _import_path(shipped: str | None) -> tuple[str, ...]:
-    """The user's own folders. Installed packages are each node's own affair."""
-    installed = tuple(os.path.realpath(prefix) + os.sep for prefix in (sys.prefix, sys.base_prefix))
-    path = []
-    for entry in (os.path.realpath(entry) for entry in sys.path if entry != SHIM_FOLDER):
-        if "-packages" in entry or (entry.startswith(installed) and "python3" in entry):
-            continue
-        inside = shipped is not None and (entry + os.sep).startswith(shipped + os.sep)
-        path.append(os.path.relpath(entry, shipped) if inside else entry)
-    return tuple(dict.fromkeys(path))
 
 
 _current: Cluster | None = None

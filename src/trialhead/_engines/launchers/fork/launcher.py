@@ -9,38 +9,39 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trialhead._engines.local import template
-from trialhead._engines.local.connection import Connection
-from trialhead._engines.local.memory import SPARE_SHARE, MemoryMonitor
-from trialhead._engines.local.template import Recipe, Template
+from trialhead._engines.launchers.fork import template
+from trialhead._engines.launchers.fork.connection import Connection
+from trialhead._engines.launchers.fork.memory import SPARE_SHARE, MemoryMonitor
+from trialhead._engines.launchers.fork.template import Recipe, Template
 from trialhead._engines.protocol import Exit, Listener, MemoryReading
+from trialhead._model.resources import Slot
 from trialhead._os import cgroups, open_files, process_trees
 from trialhead._os.reactor import Reactor
 from trialhead._worker.payload import Payload
 
 
-class Processes:
+class ForkLauncher:
+    forks_here = True
+
     def __init__(
-        self,
-        node: str,
-        recipe: Recipe,
-        memory_limit: int | None,
-        reactor: Reactor,
-        listener: Listener,
-        spare_share: float = SPARE_SHARE,
+        self, node: str, recipe: Recipe, memory_limit: int | None, spare_share: float = SPARE_SHARE
     ) -> None:
-        self._recipe, self._reactor, self._listener = recipe, reactor, listener
+        self._recipe = recipe
         self._template: Template | None = None
         self._connections: dict[int, Connection] = {}
         self._pids: dict[int, int] = {}
         self._exits: dict[int, Exit] = {}  # That the listener has yet to hear of.
         self._payload_fds: weakref.WeakKeyDictionary[Payload, _PayloadFile] = weakref.WeakKeyDictionary()
+        self._memory = MemoryMonitor(node, memory_limit, self._pids, self._on_memory, spare_share)
+
+    def open(self, reactor: Reactor, listener: Listener) -> None:
+        self._reactor, self._listener = reactor, listener
         self._oom_kills = cgroups.oom_kills()
         open_files.raise_limit()
         self._ensure_template()
-        self._memory = MemoryMonitor(node, memory_limit, self._pids, self._on_memory, spare_share)
+        self._memory.start()
 
-    def spawn(self, worker: int, payload: Payload, preload: Sequence[str] = ()) -> None:
+    def spawn(self, worker: int, slot: Slot, payload: Payload, preload: Sequence[str] = ()) -> None:
         source = self._ensure_template()
         file = self._payload_fds.get(payload)
         if file is None:

@@ -185,7 +185,7 @@ import os, pickle, sys
 fd = int(sys.argv[1])
 with open(fd, "rb", 0, closefd=False) as driver:
     sys.path[:], sys.argv[:], *options = pickle.loads(driver.read(int.from_bytes(driver.read(8), "little")))
-from trialhead._engines.local.template_main import main
+from trialhead._engines.launchers.fork.template_main import main
 main(fd, *options)
 """
 

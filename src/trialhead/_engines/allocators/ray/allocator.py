@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import ray
 
 from trialhead._core.admission import resource_wait
 from trialhead._core.feasibility import why_infeasible
 from trialhead._core.pool import Pool, split_for_lending, strictest_strategy
+from trialhead._engines.allocators.ray.gpus import KeptGpus
+from trialhead._engines.allocators.ray.groups import Group, Groups, pinned
+from trialhead._engines.protocol import Listener
+from trialhead._engines.ray import internals
 from trialhead._engines.ray.autoscaler import Activity, NodeType, at_best
-from trialhead._engines.ray.gpus import KeptGpus
-from trialhead._engines.ray.groups import Group, Groups, pinned
+from trialhead._engines.ray.cluster import Census, take_census
 from trialhead._engines.settings import EngineSettings
 from trialhead._model.errors import PlacementTimeoutError, TrialheadError, WorkerStartError
 from trialhead._model.resources import Node, Request, Resources, Slot, Wait, total
 from trialhead._model.units import format_amount, format_duration
 from trialhead._os.reactor import Reactor
+from trialhead._worker import ray_core
 
+CENSUS_INTERVAL_S = 1.0
+CLOSE_S = 10.0
 LINGER_S = 0.5  # A group that no one wants is kept this long for an equal request.
 PLACING_S = 5.0  # Ray grants at once what is free, so a longer wait means that others hold it.
 # For a moment Ray still counts a removed group as held, and would bend PACK or SPREAD around it.
@@ -42,38 +51,49 @@ class _Holding:
         self.reusable = True
 
 
-class ClusterReservations:
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        node_types: Sequence[NodeType] | None,
-        settings: EngineSettings,
-        reactor: Reactor,
-        on_change: Callable[[], None],
-    ) -> None:
+class RayAllocator:
+    is_nested = False
+
+    def __init__(self, node_types: Sequence[NodeType] | None, settings: EngineSettings) -> None:
+        """`node_types` are what an autoscaler can add: none if there is no autoscaler, None if unknown."""
+        self.can_grow = node_types != ()
+        self.on_draining: Callable[[str, int], None] = lambda node, deadline_ms: None
         self._node_types, self._timeout_s = node_types, settings.placement_timeout_s
         self._start_timeout_s = settings.worker_start_timeout_s
-        self._now, self._on_change = reactor.now, on_change
-        self._groups = Groups(reactor, self._on_settled)
-        self._gpus = KeptGpus(self._groups, self._is_overdue)
         self._wants: dict[int, _Want] = {}
         self._held: dict[int, _Holding] = {}
         self._unwanted: list[Group] = []
         self._lending = 0
-        self.activity = Activity()
-        self.free: Resources | None = None  # By Ray's books, which count other jobs too.
-        self.set_nodes(nodes)
+        self._has_spares = False
+        self._activity = Activity()
+        self._free: Resources | None = None  # By Ray's books, which count other jobs too.
+        self._known: dict[str, Node] = {}
+        self._gone: set[str] = set()
+        self._closed = threading.Event()
+        self._set_nodes(take_census().nodes)
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._wants)
+    def open(self, reactor: Reactor, listener: Listener) -> None:
+        self._reactor, self._now, self._on_change = reactor, reactor.now, listener.on_change
+        self._groups = Groups(reactor, self._on_settled)
+        self._gpus = KeptGpus(self._groups, self._is_overdue)
+        self._watcher = threading.Thread(target=self._watch, name="trialhead-cluster", daemon=True)
+        self._watcher.start()
+        self._tick()
 
-    def set_nodes(self, nodes: Sequence[Node]) -> None:
-        self._nodes, self._present = tuple(nodes), {node.id for node in nodes}
-        self._empty = Pool(nodes)
-        self._pool = Pool(nodes, (slot for holding in self._held.values() for slot in holding.booked))
-        for want in self._wants.values():
-            want.expected = ()
+    def close(self) -> None:
+        self._closed.set()
+        self._groups.close()
+        self._watcher.join(CLOSE_S)
+
+    def nodes(self) -> tuple[Node, ...]:
+        return self._nodes
+
+    def node(self, node_id: str) -> Node:
+        return self._known[node_id]
+
+    def remove_node(self, node_id: str) -> None:
+        self._gone.add(node_id)
+        self._update_nodes(self._nodes)
 
     def check(self, request: Request, setting: str, kept: Sequence[Slot] = ()) -> None:
         if self._node_types is not None:
@@ -82,6 +102,7 @@ class ClusterReservations:
                 raise error
 
     def reserve(self, key: int, request: Request) -> tuple[Slot, ...] | Wait:
+        self._has_spares |= request.spare > 0
         if holding := self._held.get(key):
             if self._are_present(holding.slots):
                 return holding.slots
@@ -160,21 +181,52 @@ class ClusterReservations:
         holding.booked, holding.lent = holding.slots, ()
         return True
 
-    def group_with_spares(self, slot: Slot) -> str | None:
-        """The id of the group that this very slot came from, if it has bundles for the job's children."""
-        for holding in self._held.values():
-            if holding.request.spare and holding.reusable and any(slot is own for own in holding.slots):
-                return str(holding.groups[0].handle.id.hex())
-        return None
+    def set_blocked(self, slots: Sequence[Slot]) -> None:
+        pass
 
-    def tick(self) -> None:
+    def env_for(self, slot: Slot) -> dict[str, str]:
+        """Names the group that this very slot came from, if it has bundles for the job's children."""
+        for holding in self._held.values() if self._has_spares else ():
+            if holding.request.spare and holding.reusable and any(slot is own for own in holding.slots):
+                return {ray_core.GROUP: holding.groups[0].handle.id.hex()}
+        return {}
+
+    def _watch(self) -> None:
+        """Runs on a thread, since each of these calls waits for the head."""
+        while not self._closed.wait(CENSUS_INTERVAL_S):
+            with contextlib.suppress(Exception):  # If the head stays away, Ray ends this process.
+                activity = internals.autoscaler_activity() if self._wants and self.can_grow else None
+                free = ray.available_resources() if self._wants else None
+                self._reactor.call_soon(partial(self._on_census, take_census(), activity, free))
+
+    def _on_census(self, census: Census, activity: Activity | None, free: Resources | None) -> None:
+        self._update_nodes(census.nodes)
+        self._free = free
+        if activity and activity != self._activity:
+            self._activity = activity
+            self._on_change()
+        for node, deadline_ms in census.draining.items():
+            self.on_draining(node, deadline_ms)
+
+    def _update_nodes(self, nodes: Sequence[Node]) -> None:
+        if (present := tuple(node for node in nodes if node.id not in self._gone)) != self._nodes:
+            self._set_nodes(present)
+            self._on_change()
+
+    def _set_nodes(self, nodes: tuple[Node, ...]) -> None:
+        self._nodes, self._present = nodes, {node.id for node in nodes}
+        self._known |= {node.id: node for node in nodes}
+        self._empty = Pool(nodes)
+        self._pool = Pool(nodes, (slot for holding in self._held.values() for slot in holding.booked))
+        for want in self._wants.values():
+            want.expected = ()
+
+    def _tick(self) -> None:
+        self._reactor.call_later(LINGER_S / 2, self._tick)
         self._gpus.advance(self._present)
         for group in [group for group in self._unwanted if self._now() - group.since > LINGER_S]:
             self._unwanted.remove(group)
             self._groups.remove(group)
-
-    def close(self) -> None:
-        self._groups.close()
 
     def _on_settled(self, group: Group) -> None:
         self._gpus.advance(self._present)
@@ -198,11 +250,11 @@ class ClusterReservations:
             self._take_over_unwanted(want, asked)
         if self._gpus.is_searching and total(asked.bundles).get("GPU"):
             return
-        if want.group is None and (want.expected or self._node_types != ()):
+        if want.group is None and (want.expected or self.can_grow):
             while self._unwanted:  # They may hold what this one needs.
                 self._groups.remove(self._unwanted.pop())
             # An autoscaler would launch a node for a strict request that other jobs hold up.
-            insists = want.insists and self._node_types == () and len(self._nodes) > 1
+            insists = want.insists and not self.can_grow and len(self._nodes) > 1
             strategy = strictest_strategy(asked, want.expected) if insists else asked.strategy
             want.group = self._groups.create(asked, self._nodes, strategy)
 
@@ -228,8 +280,8 @@ class ClusterReservations:
         fits = bool(want.expected or self._empty.place(request))
         if behind_own_jobs := fits and len(self._held) > self._lending:
             want.since = now
-        if self._node_types != ():
-            state = f"{self._why_not_granted(request)}, and " * bool(want.expected) + str(self.activity)
+        if self.can_grow:
+            state = f"{self._why_not_granted(request)}, and " * bool(want.expected) + str(self._activity)
         elif want.expected:
             state = self._why_not_granted(request)
         elif fits:
@@ -237,12 +289,12 @@ class ClusterReservations:
         else:
             state = "the nodes that are left can't hold it, and no autoscaler will add one"
         if not behind_own_jobs and now - want.since > self._timeout_s:
-            activity = self.activity
+            activity = self._activity
             failed = "; ".join(f"{name}: {why}" for name, why in activity.failed.items())
             raise PlacementTimeoutError(
                 str(request), self._timeout_s, state, ", ".join(activity.launching), failed
             )
-        return Wait("cluster" if self._node_types == () else "autoscaler", f"{request}: {state}")
+        return Wait("autoscaler" if self.can_grow else "cluster", f"{request}: {state}")
 
     def _explain_start(self, group: Group) -> Wait:
         """A group with GPUs or spare bundles is ready only when a process of Ray's has run in it."""
@@ -266,7 +318,7 @@ class ClusterReservations:
 
     def _why_not_granted(self, request: Request) -> str:
         asked = total(request.bundles)
-        free = asked if self.free is None else self.free
+        free = asked if self._free is None else self._free
         if short := [name for name, amount in asked.items() if amount > free.get(name, 0)]:
             left = ", ".join(format_amount(name, free.get(name, 0)) for name in short)
             return f"other Ray jobs hold what it needs ({left} free)"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from trialhead._engines.ray.groups import Group, Groups, pinned
+from trialhead._engines.allocators.ray.groups import Group, Groups, pinned
 from trialhead._model.resources import Slot
 
 

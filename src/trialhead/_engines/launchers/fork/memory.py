@@ -20,12 +20,14 @@ class MemoryMonitor:
         limit: int | None,
         pids: Mapping[int, int],
         deliver: Callable[[MemoryReading], None],
-        spare_share: float = SPARE_SHARE,
+        spare_share: float,
     ) -> None:
         self._spare = spare_share
         self._node, self._limit, self._pids, self._deliver = node, limit, pids, deliver
         self._exact: dict[int, tuple[int, ProcessMemory]] = {}  # By pid, with the RSS at that time.
         self._stop = threading.Event()
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="trialhead-memory", daemon=True).start()
 
     def stop(self) -> None:

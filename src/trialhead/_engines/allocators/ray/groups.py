@@ -11,9 +11,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from trialhead._engines.ray import relay
+from trialhead._engines.ray import tasks
 from trialhead._engines.ray.cluster import ACCELERATOR_RESOURCE
-from trialhead._engines.ray.link import PLAIN_ENVIRONMENT
 from trialhead._model.resources import ACCELERATOR_LABEL, Node, Request, Slot, Strategy
 from trialhead._os.reactor import Reactor
 
@@ -41,12 +40,12 @@ def pinned(slots: Sequence[Slot]) -> Request:
 
 @functools.cache
 def _gpu_task() -> Any:
-    return ray.remote(max_calls=0, runtime_env=PLAIN_ENVIRONMENT)(relay.gpu_ids)
+    return ray.remote(max_calls=0, runtime_env=tasks.PLAIN_ENVIRONMENT)(tasks.gpu_ids)
 
 
 @functools.cache
 def _occupant_class() -> Any:
-    return ray.remote(runtime_env=PLAIN_ENVIRONMENT)(relay.Occupant)
+    return ray.remote(runtime_env=tasks.PLAIN_ENVIRONMENT)(tasks.Occupant)
 
 
 def _options_to_fill(slot: Slot, inside: PlacementGroupSchedulingStrategy) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What runs inside Ray's own worker processes.
+"""The Ray actor that starts a node's agent.
 
 It is sent by value and needs only Ray, since trialhead may be installed only where the start command leads.
 """
@@ -14,16 +14,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 _READ_SIZE = 90_000  # Ray sends up to 100 kB with the reply, and more through its object store.
-_BOOT = "from trialhead._engines.ray.host import main; main()"
 # Ray sets these for the actor, which holds no resources. Workers get the node's own values.
 SET_FOR_THE_ACTOR = ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "RAY_JOB_ID", "RAY_RAYLET_PID", "SPT_NOENV")
 
 
 class Relay:
-    """Starts a node's host process, and carries bytes both ways. Calls are numbered, for Ray's retries."""
+    """Starts a node's agent, and carries bytes both ways. Calls are numbered, for Ray's retries."""
 
     def __init__(
         self, command: str, env: Mapping[str, str], path: Sequence[str], cwd: str, arguments: Sequence[str]
@@ -41,7 +39,7 @@ class Relay:
         script = f'{{ read -r -u {lifeline}; kill -9 0; }} </dev/null &\nexec {self._command} "$@"'
         with theirs:
             self._process = subprocess.Popen(
-                ["bash", "-c", script, "bash", "-c", _BOOT, *arguments],
+                ["bash", "-c", script, "bash", *arguments],
                 env=_environment(env, path),
                 cwd=cwd if os.path.isdir(cwd) else None,
                 stdin=theirs.fileno(),  # The one descriptor that every wrapper passes on, and none prints to.
@@ -60,7 +58,7 @@ class Relay:
                 self._arrived.notify()
 
     def read(self, number: int) -> bytes | str:
-        """Waits for the host's next bytes. Text says how it ended. Number 0 only shows that we are up."""
+        """Waits for the agent's next bytes. Text says how it ended. Number 0 only shows that we are up."""
         with self._reading:
             if number > self._last_read[0]:
                 try:
@@ -103,39 +101,3 @@ def _environment(given: Mapping[str, str], path: Sequence[str]) -> dict[str, str
     if joined := os.pathsep.join(filter(None, folders)):
         env["PYTHONPATH"] = joined
     return env
-
-
-def gpu_ids() -> list[str]:
-    """Ray tells only a task inside a bundle which GPUs that bundle has."""
-    import ray
-
-    return list(map(str, ray.get_gpu_ids()))
-
-
-class Occupant:
-    """Takes up a trial's own bundle, so that the trial's tasks and actors go to its spare ones."""
-
-    def gpu_ids(self) -> list[str]:
-        return gpu_ids()
-
-
-def autoscaler_config(port: str) -> dict[str, Any] | None:
-    """From the head's monitor process: empty if it scales nothing, and None if it can't be seen."""
-    import psutil
-    import yaml
-
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        if not any("autoscaler" in word and word.endswith("monitor.py") for word in words[:3]):
-            continue
-        options = dict(word.split("=", 1) for word in words if "=" in word)
-        if not options.get("--gcs-address", "").endswith(f":{port}"):
-            continue
-        if "--autoscaling-config" not in options:
-            return {}
-        with contextlib.suppress(OSError, psutil.Error, yaml.YAMLError):
-            file = os.path.join(process.cwd(), os.path.expanduser(options["--autoscaling-config"]))
-            with open(file, encoding="utf-8") as stream:
-                config = yaml.safe_load(stream)
-            return {key: config[key] for key in ("available_node_types", "max_workers") if key in config}
-    return None

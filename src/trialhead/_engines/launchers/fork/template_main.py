@@ -29,10 +29,10 @@ from trialhead._worker import frozen
 from trialhead._worker import main as worker_main
 from trialhead._worker.frames import Unpacker, pack
 
-_SPAWN = "from trialhead._engines.local.template_main import spawned; spawned()"
+_SPAWN = "from trialhead._engines.launchers.fork.template_main import spawned; spawned()"
 
 
-class Template:
+class ForkServer:
     def __init__(self, driver: socket.socket, user_env: dict[str, str | None], forks: bool) -> None:
         self._driver, self._user_env, self._forks = driver, user_env, forks
         self._unpacker = Unpacker()
@@ -197,12 +197,12 @@ def main(driver_fd: int, user_env: dict[str, str | None], forks: bool) -> NoRetu
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # If the kernel must kill, let it be a trial and not the driver.
     _line_buffer_output()
-    template = Template(socket.socket(fileno=driver_fd), user_env, forks)
+    server = ForkServer(socket.socket(fileno=driver_fd), user_env, forks)
     try:
         with contextlib.suppress(ConnectionError):
-            template.serve()
+            server.serve()
     finally:
-        template.kill_orphans(even_workers=True)
+        server.kill_orphans(even_workers=True)
         if os.path.isdir(scratch := os.environ["TRIALHEAD_SCRATCH"]):
             import shutil
 

@@ -7,7 +7,7 @@ import re
 import socket
 
 from trialhead._engines.settings import EngineSettings
-from trialhead._model.resources import ACCELERATOR_LABEL, Node
+from trialhead._model.resources import ACCELERATOR_LABEL, LOCAL_NODE, Node
 from trialhead._os import cgroups
 
 
@@ -33,7 +33,7 @@ def describe_machine(settings: EngineSettings) -> Node:
     }
     labels = {ACCELERATOR_LABEL: models[0]} if gpu_ids and models else {}
     return Node(
-        "local", socket.gethostname(), resources, gpu_ids=tuple(gpu_ids), labels=labels | settings.labels
+        LOCAL_NODE, socket.gethostname(), resources, gpu_ids=tuple(gpu_ids), labels=labels | settings.labels
     )
 
 

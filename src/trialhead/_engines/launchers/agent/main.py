@@ -1,6 +1,7 @@
-"""A node's share of a run: the local engine's processes, driven through the relay's socket.
+"""The agent: a process on a node that runs the fork launcher for a driver elsewhere.
 
-Frames are `(method, *arguments)`: towards us a method of `Host`, and back one of `node.Remote`.
+Frames are `(method, *arguments)`. Those that it reads name a method of `Agent`, or `send` or `signal` of its
+launcher. Those that it writes name an `_on_*` method of `client.AgentClient`.
 """
 
 from __future__ import annotations
@@ -12,32 +13,37 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from trialhead._engines.local.processes import Processes
-from trialhead._engines.local.template import Recipe
+from trialhead._engines.launchers.fork.launcher import ForkLauncher
+from trialhead._engines.launchers.fork.template import Recipe
 from trialhead._engines.protocol import Exit, MemoryReading, Stream
+from trialhead._model.resources import Slot
 from trialhead._model.version import VERSION
 from trialhead._os.reactor import Reactor
 from trialhead._switching import AS_RAY_VARIABLE, SHIM_FOLDER
-from trialhead._worker import frozen, ray_core
+from trialhead._worker import frozen
 from trialhead._worker.frames import Unpacker, pack
 from trialhead._worker.payload import Payload
 
 _PHASE_INTERVAL_S = 0.5
 _STEADY_MEMORY_INTERVAL_S = 2.0
-_SPARE_SHARE = 0.08  # Ray's own killer acts with 5% left, and would take the relay with all our workers.
 
 
-def versions() -> str:
+def _versions() -> str:
     """What must be equal on the driver and a node, since they exchange pickles and bytecode."""
     return f"trialhead {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
-class Host:
+def start_arguments() -> list[str]:
+    """For the Python that is to become an agent of this driver."""
+    return ["-c", f"from {__name__} import main; main()", _versions()]
+
+
+class Agent:
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._reactor = connection, Reactor()
         self._unpacker = Unpacker()
         self._unsent: list[bytes] = []
-        self._processes: Processes | None = None
+        self._launcher: ForkLauncher | None = None
         self._pieces: list[bytes] = []
         self._payloads: dict[int, Payload] = {}
         self._phases: dict[int, str] = {}  # Of the workers that have said nothing yet.
@@ -58,15 +64,16 @@ class Host:
         finally:
             self.close()
 
-    def open(self, run: int, node: str, memory_limit: int | None, argv: Sequence[str]) -> None:
-        recipe = Recipe.of_this_process({})._replace(argv=argv)
-        self._processes = Processes(node, recipe, memory_limit, self._reactor, self, _SPARE_SHARE)
+    def open(self, run: int, node: str, argv: Sequence[str], memory_limit: int | None, spare: float) -> None:
+        launcher = ForkLauncher(node, Recipe.of_this_process({})._replace(argv=argv), memory_limit, spare)
+        launcher.open(self._reactor, self)
+        self._launcher, self._slot = launcher, Slot(node, {})
         self._tell("opened", run)
 
     def close(self) -> None:
-        if self._processes:
-            self._processes.close()
-        self._processes, self._payloads, self._phases = None, {}, {}
+        if self._launcher:
+            self._launcher.close()
+        self._launcher, self._payloads, self._phases = None, {}, {}
         self._tell("closed")
 
     def piece(self, data: bytes) -> None:
@@ -79,18 +86,10 @@ class Host:
         self._payloads.pop(name, None)
 
     def spawn(self, worker: int, name: int, preload: Sequence[str]) -> None:
-        assert self._processes
+        assert self._launcher
         self._phases[worker] = ""
-        self._processes.spawn(worker, self._payloads[name], (ray_core.__name__, *preload))
+        self._launcher.spawn(worker, self._slot, self._payloads[name], preload)
         self._payloads[name].chunks = ()  # They are now in the file that workers map.
-
-    def send(self, worker: int, call_id: int, message: Any) -> None:
-        assert self._processes
-        self._processes.send(worker, call_id, message)
-
-    def signal(self, worker: int, signum: int) -> None:
-        assert self._processes
-        self._processes.signal(worker, signum)
 
     def on_message(self, worker: int, call_id: int, message: Any) -> None:
         self._phases.pop(worker, None)
@@ -116,12 +115,12 @@ class Host:
             self._tell("memory", reading)
 
     def on_change(self) -> None:
-        """One machine's processes never call this."""
+        """The fork launcher never calls this."""
 
     def _tell_phases(self) -> None:
         self._reactor.call_later(_PHASE_INTERVAL_S, self._tell_phases)
         for worker, told in self._phases.items():
-            if self._processes and (phase := self._processes.phase(worker)) != told:
+            if self._launcher and (phase := self._launcher.phase(worker)) != told:
                 self._phases[worker] = phase
                 self._tell("phase", worker, phase)
 
@@ -129,22 +128,22 @@ class Host:
         data = self._connection.recv(1 << 20)
         self._connected = bool(data)
         for method, *arguments in self._unpacker.feed(data):
-            getattr(self, method)(*arguments)
+            getattr(self._launcher if method in ("send", "signal") else self, method)(*arguments)
 
     def _tell(self, *event: Any) -> None:
         self._unsent.append(pack(event))
 
 
 def main() -> None:
-    if (wanted := sys.argv[1]) != versions():
-        sys.exit(f"The driver has {wanted}, and this node has {versions()}. Install the same on both.")
+    if (wanted := sys.argv[1]) != _versions():
+        sys.exit(f"The driver has {wanted}, and this node has {_versions()}. Install the same on both.")
     if AS_RAY_VARIABLE in os.environ:  # As `trialhead run` does, but with this node's copy of the stand-in.
         sys.path.insert(0, SHIM_FOLDER)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (SHIM_FOLDER, os.environ.get("PYTHONPATH"))))
     copied = os.environ.get(frozen.SHIPPED_VARIABLE, "")
-    os.environ[frozen.SHIPPED_VARIABLE] = os.getcwd() + os.pathsep + copied  # Ray starts us in the copy.
+    os.environ[frozen.SHIPPED_VARIABLE] = os.getcwd() + os.pathsep + copied  # The agent starts in the copy.
     # When a node is told to shut down, its workers' last checkpoints still pass through here.
     signal.signal(signal.SIGTERM, lambda *_: None)
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    Host(connection).serve()
+    Agent(connection).serve()

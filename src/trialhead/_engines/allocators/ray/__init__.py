@@ -1,0 +1,1 @@
+"""Slots on a Ray cluster, held as placement groups."""

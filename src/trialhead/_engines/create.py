@@ -1,0 +1,76 @@
+"""Puts each kind of engine together. A run imports only the parts that it uses."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from trialhead._engines.protocol import Engine
+from trialhead._engines.settings import EngineSettings
+from trialhead._model.errors import MissingExtraError
+
+if TYPE_CHECKING:
+    from trialhead._worker.link import Link
+
+# Ray's own killer acts with 5% of memory left, and would take the relay with all of a node's workers.
+_SPARE_MEMORY_UNDER_RAY = 0.08
+
+
+def engine_for(settings: EngineSettings) -> Engine:
+    if link := _link_to_outer_run():
+        from trialhead._engines.nested import NestedAllocator, NestedLauncher
+
+        return Engine("nested", NestedAllocator(link), NestedLauncher(link))
+    return _local_engine(settings) if settings.address is None else _ray_engine(settings)
+
+
+def warm_up(settings: EngineSettings) -> None:
+    """Lets this machine's template start on another core while the driver is still importing."""
+    if settings.address is None and not _link_to_outer_run():
+        from trialhead._engines.launchers.fork import template
+
+        template.keep_warm(template.take(template.recipe_for(settings)))
+
+
+def close_warm() -> None:
+    """Ends the processes and the connection that are kept between runs."""
+    if template := sys.modules.get("trialhead._engines.launchers.fork.template"):
+        template.close_warm()
+    if cluster := sys.modules.get("trialhead._engines.ray.cluster"):
+        cluster.disconnect()
+
+
+def _link_to_outer_run() -> Link | None:
+    session = sys.modules.get("trialhead._worker.session")
+    return session.current().link if session and session.current() else None
+
+
+def _local_engine(settings: EngineSettings) -> Engine:
+    from trialhead._engines.allocators.exclusive import ExclusiveAllocator
+    from trialhead._engines.allocators.machine import describe_machine
+    from trialhead._engines.launchers.fork.launcher import ForkLauncher
+    from trialhead._engines.launchers.fork.template import recipe_for
+
+    node = describe_machine(settings)
+    return Engine(
+        "local", ExclusiveAllocator([node]), ForkLauncher(node.id, recipe_for(settings), settings.memory)
+    )
+
+
+def _ray_engine(settings: EngineSettings) -> Engine:
+    import importlib.util
+
+    if "ray" not in sys.modules and importlib.util.find_spec("ray") is None:
+        raise MissingExtraError(f"The cluster at {settings.address!r}", "ray", "ray")
+    from trialhead._engines.allocators.ray.allocator import RayAllocator
+    from trialhead._engines.launchers.agent.launcher import AgentLauncher
+    from trialhead._engines.ray.cluster import connect
+    from trialhead._engines.transports.ray.transport import RayTransport
+    from trialhead._worker import ray_core
+
+    cluster = connect(settings)
+    allocator, transport = RayAllocator(cluster.node_types, settings), RayTransport(cluster, settings)
+    launcher = AgentLauncher(
+        transport, allocator, settings.memory, _SPARE_MEMORY_UNDER_RAY, [ray_core.__name__]
+    )
+    return Engine("ray", allocator, launcher)

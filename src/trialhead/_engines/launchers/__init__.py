@@ -1,0 +1,1 @@
+"""Launchers start, signal and watch workers. See `protocol.Launcher`."""

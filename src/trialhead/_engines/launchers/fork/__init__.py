@@ -1,0 +1,1 @@
+"""Workers on this machine: a warm template process forks one for each attempt."""

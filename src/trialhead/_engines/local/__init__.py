@@ -1,1 +1,0 @@
-"""One machine, with no server: a warm template process forks a worker for each attempt."""

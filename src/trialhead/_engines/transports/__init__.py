@@ -1,0 +1,1 @@
+"""Transports start the agent on a node, and carry its frames. See `protocol.Transport`."""
