@@ -13,9 +13,9 @@ from trialhead._journal import (
     JournalDamagedError,
     JournalWriter,
     NewerFormatError,
+    cursor,
     is_run,
     read_journal,
-    reader,
 )
 from trialhead._model import events as ev
 from trialhead._model import layout
@@ -110,7 +110,7 @@ def test_random_damage_never_gives_a_wrong_event_or_another_error(run):
 
 
 def test_an_endless_line_takes_bounded_memory(run, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_LINE_BYTES", 1_000_000)
+    monkeypatch.setattr(cursor, "MAX_LINE_BYTES", 1_000_000)
     with files(run)[1].open("ab") as file:
         file.truncate(10**10)  # Sparse.
     tracemalloc.start()
@@ -207,3 +207,39 @@ def test_a_journal_goes_from_a_disk_to_s3_and_back(run, bucket, tmp_path):
     remote = copy(run, open_storage(bucket.uri))
     assert write(remote, EVENTS) == (EVENTS, [])
     assert write(copy(remote, open_storage(tmp_path / "back")), []) == (EVENTS * 2, [])
+
+
+def test_a_reader_begins_at_a_position_only_while_all_before_it_is_unchanged(run):
+    with files(run)[1].open("ab") as file:
+        file.write(b"0badf00d {")
+    writer, positions = JournalWriter(run), []
+    list(writer.history())
+    for event in EVENTS:
+        writer.tell_position(positions.append)
+        writer.append(event)
+    writer.close()
+    for count, position in enumerate(positions):
+        journal = read_journal(run)
+        assert journal.skip_to(position) and list(journal) == EVENTS[count:]
+    for file in files(run):
+        good = file.read_bytes()
+        for bad in (good.replace(b"0.1,", b"0.2,", 1), good[:100], b""):
+            file.write_bytes(bad)
+            journal = read_journal(run)
+            assert not journal.skip_to(positions[-1])
+            with pytest.raises(JournalDamagedError):
+                list(journal)
+        file.write_bytes(good)
+
+
+def test_a_position_on_s3_lies_just_after_what_was_appended(bucket):
+    storage, positions = open_storage(bucket.uri), []
+    writer = JournalWriter(storage)
+    list(writer.history())
+    for event in EVENTS[:3]:
+        writer.append(event)
+        writer.tell_position(positions.append)
+    writer.append(EVENTS[3])
+    writer.close()
+    journal = read_journal(storage)
+    assert journal.skip_to(positions[1]) and list(journal) == EVENTS[2:4]

@@ -13,6 +13,8 @@ import time
 
 import pytest
 
+from tests.support.polling import wait_until
+from trialhead._journal.segments import list_files
 from trialhead._journal import JournalWriter, LeaseLostError, RunBusyError, is_run, lease_holder, read_journal
 from trialhead._model import events as ev
 from trialhead._storage import StorageError, open_storage
@@ -184,6 +186,19 @@ def test_many_segments_read_back_in_order_also_while_they_come(bucket):
         assert times(journal) == list(range(70))
         assert tell(first, 70) == tell(first, 71) == "ok"
         assert (times(journal), times(journal)) == ([70, 71], [])
+
+
+def test_a_live_driver_merges_its_segments_while_a_reader_follows(bucket):
+    storage, followed = open_storage(bucket.uri), []
+    with driver(storage) as first:
+        tell(first, 0)
+        follower = read_journal(storage)
+        for t in range(1, 50):
+            assert tell(first, t) == "ok"
+            followed += times(follower) if t % 9 == 0 else []
+        merged = [(1, 1), (1, 16), (17, 32), (33, 48), (49, 49), (50, 50)]
+        wait_until(lambda: sorted(list_files(storage)) == merged)
+    assert followed + times(follower) == times(read_journal(storage)) == list(range(50))
 
 
 def test_an_outage_holds_back_acknowledgements_but_not_the_loop(bucket, relay):

@@ -17,12 +17,14 @@ from trialhead._model import events as ev
 
 FORMATS = ("json", "csv", "tensorboard")
 MAX_UNWRITTEN_OUTPUT_BYTES = 4_000_000  # Past this, a worker that floods its output waits for the disk.
+OLD_ROWS_PER_BATCH = 4000  # Files that are written afresh take several batches, which bounds memory.
+OLD_JOBS_PER_BATCH = 500
 
 _CHANGES_FILES = frozenset((ev.AttemptStarted, ev.Reported, ev.AttemptEnded, ev.JobEnded, ev.JobChanged))
 _CUT_NOTICE = "[trialhead dropped the output before this line, to keep the log within its limit]\n"
 
 _Output = dict[str, list[bytes]]
-_Batch = tuple[list[tuple[JobFiles, Change]], _Output, _Output, bool]
+_Batch = tuple[list[tuple[JobFiles, Change]], _Output, _Output]
 
 
 class FileViews:
@@ -44,23 +46,25 @@ class FileViews:
         self._root, self._is_ours = run.local_root(), is_ours
         self._mirror = Mirror(run.storage, self._root) if run.storage.local_root is None else None
         # The loop's.
-        self._restored = {job.id for job in run.state.jobs.values() if job.attempts}
-        self._dirty: dict[str, None] = dict.fromkeys(self._restored)
-        self._files: dict[str, JobFiles] = {}
+        self._old_jobs = list(run.every_job)[::-1]  # Of earlier drivers. Their files may be torn or gone.
+        self._files: dict[str, JobFiles] = {}  # Until the job's end is handed over.
+        self._dirty: dict[str, None] = {}
         self._kept_output: _Output = {}
         self._users_output: _Output = {}
         self._unwritten_bytes = 0
         self._thread: threading.Thread | None = None
         # Shared. The loop takes the lock to hand over a batch, and the writer gives it back.
-        self._batches: SimpleQueue[_Batch] = SimpleQueue()
+        self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
         self._writing = threading.Lock()
         self._spoilt: set[str] = set()  # Jobs whose files must be written afresh.
         self._warned = False
-        self._needs_survey = bool(self._restored)
+        self._needs_survey = bool(self._old_jobs)
 
     def observe(self, event: Any) -> None:
         if type(event) in _CHANGES_FILES:
-            self._dirty[event.job] = None
+            job = self._run.every_job[event.job]
+            if files := self._files_of(job):
+                files.observe(job, event)
 
     def output(self, job: Job, rank: int, stream: str, data: bytes) -> None:
         """`stream` is "stdout" or "stderr"."""
@@ -73,20 +77,28 @@ class FileViews:
             self._hand_over()
 
     def tick(self) -> None:
-        has_work = self._dirty or self._kept_output or (self._mirror is not None and self._mirror.is_due())
+        has_work = (
+            self._dirty or self._old_jobs or self._kept_output or (self._mirror and self._mirror.is_due())
+        )
         if has_work and self._writing.acquire(blocking=False):
             self._hand_over()
 
     def flush(self, last: bool = False) -> None:
         """Returns once the local files are up to date."""
         with self._writing:
-            self._write(self._take_batch(last))
+            self._retry_spoilt()
+            while True:
+                self._write(self._take_batch())
+                if not (self._dirty or self._old_jobs):
+                    break
+            if last and self._mirror is not None and self._is_ours():
+                self._attempt(self._mirror.upload, True)
 
     def close(self) -> None:
         """Returns once everything is written."""
         self.flush(last=True)
         if self._thread is not None:
-            self._batches.put(([], {}, {}, True))
+            self._batches.put(None)
             self._thread.join()
             self._thread = None
 
@@ -98,43 +110,57 @@ class FileViews:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="trialhead-views", daemon=True)
                 self._thread.start()
-            self._batches.put(self._take_batch(last=False))
+            self._retry_spoilt()
+            self._batches.put(self._take_batch())
         except BaseException:
             self._writing.release()
             raise
 
-    def _take_batch(self, last: bool) -> _Batch:
+    def _files_of(self, job: Job) -> JobFiles | None:
+        """Marks them for the next batch. A job has none before its first attempt."""
+        if not job.attempts:
+            return None
+        self._dirty[job.id] = None
+        if job.id not in self._files:
+            self._files[job.id] = JobFiles(self._run, job, self._root, self._formats)
+            for stderr in (False, True) if self._log_to_file else ():  # They exist even if empty.
+                self._users_output.setdefault(self._users_log(job, stderr), [])
+        return self._files[job.id]
+
+    def _retry_spoilt(self) -> None:
         while self._spoilt:
             job_id = self._spoilt.pop()
             self._files.pop(job_id, None)
-            self._dirty[job_id] = None
-        changes = []
-        for job_id in self._dirty:
-            job = self._run.state.jobs[job_id]
-            if not job.attempts:
+            self._files_of(self._run.every_job[job_id])
+
+    def _take_batch(self) -> _Batch:
+        while self._old_jobs and len(self._dirty) < OLD_JOBS_PER_BATCH:
+            self._files_of(self._run.every_job[self._old_jobs.pop()])
+        changes, room = [], OLD_ROWS_PER_BATCH
+        for job_id in list(self._dirty):
+            files = self._files[job_id]
+            if room <= 0 and files.awaits_old_rows:
                 continue
-            files = self._files.get(job_id)
-            if files is None:
-                files = JobFiles(self._run, job, self._root, self._formats, job_id in self._restored)
-                for stderr in (False, True) if self._log_to_file else ():  # They exist even if empty.
-                    self._users_output.setdefault(self._users_log(job, stderr), [])
-            changes.append((files, files.take_change()))
-            self._files[job_id] = files
-            if job.ended and job.live is None:
+            change = files.take_change(max(room, 1))
+            changes.append((files, change))
+            room -= len(change.points)
+            if change.is_complete:
+                del self._dirty[job_id]
+            if change.finished_with is not None:
                 del self._files[job_id]
-        batch = (changes, self._kept_output, self._users_output, last)
-        self._dirty, self._kept_output, self._users_output, self._unwritten_bytes = {}, {}, {}, 0
+        batch = (changes, self._kept_output, self._users_output)
+        self._kept_output, self._users_output, self._unwritten_bytes = {}, {}, 0
         return batch
 
     def _serve(self) -> None:
-        while not (batch := self._batches.get())[-1]:
+        while batch := self._batches.get():
             try:
                 self._write(batch)
             finally:
                 self._writing.release()
 
     def _write(self, batch: _Batch) -> None:
-        changes, kept_output, users_output, last = batch
+        changes, kept_output, users_output = batch
         mirror = self._mirror
         if mirror is None and not self._is_ours():  # A stale driver must not overwrite its successor's files.
             return
@@ -147,15 +173,15 @@ class FileViews:
             self._attempt(self._append_output, path, b"".join(chunks), logs.PART_BYTES)
         for path, chunks in users_output.items():
             self._attempt(self._append_output, path, b"".join(chunks), None)
-        if mirror is not None and (last or mirror.is_due()) and self._is_ours():
-            self._attempt(mirror.upload, last)
+        if mirror is not None and mirror.is_due() and self._is_ours():
+            self._attempt(mirror.upload)
 
     def _write_job(self, files: JobFiles, change: Change) -> None:
         files.write(change)
-        if self._mirror is not None:
-            self._mirror.touch(files.job.folder)
-            if change.first and change.finished_with is not None and files.job.id in self._restored:
-                self._mirror.accept_equal_sizes(files.job.folder)
+        if self._mirror is not None and change.is_complete:
+            self._mirror.touch(files.folder)
+            if change.finished_with is not None and files.is_unchanged:
+                self._mirror.accept_equal_sizes(files.folder)
 
     def _append_output(self, path: str, data: bytes, part_bytes: int | None) -> None:
         file = os.path.join(self._root, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 
 def write_to(path: str, data: bytes) -> None:
@@ -13,9 +14,11 @@ def append_to(path: str, data: bytes) -> None:
     _write(path, data, os.O_APPEND)
 
 
-def replace(path: str, data: bytes) -> None:
-    """A reader sees the old contents or the new, never a part."""
-    write_to(path + ".part", data)
+def replace(path: str, lines: Iterable[bytes]) -> None:
+    """A reader sees the old contents or the new, never a part. The lines may be read from the old."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path + ".part", "wb") as file:
+        file.writelines(lines)
     os.replace(path + ".part", path)
 
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from trialhead._core.rows import RowCursor, result_of
+from trialhead._core.rows import result_of
 from trialhead._core.state import Attempt, Job, Row
 from trialhead._exporters.files import has_contents, write_to
 from trialhead._exporters.rows import CsvTable, JsonLines, write_params_json
-from trialhead._exporters.tensorboard import EventFile
+from trialhead._exporters.tensorboard import EventFile, Point
 from trialhead._history import History, error_of
 from trialhead._history.errors import final_failure
 from trialhead._journal.objects import try_pickle
+from trialhead._model import events as ev
 from trialhead._model.specs import Failure
 from trialhead._model.values import SCALARS, Values
 
@@ -27,52 +29,87 @@ _NOT_THE_JOBS_FAULT = ("controller", "preemption", "memory")
 class Change(NamedTuple):
     """What the loop hands to the writer, so that the writer reads nothing that may still change."""
 
-    first: bool
-    rows_stand: bool
-    rows: list[Row]
+    starts_over: bool  # The points replace those that came before.
+    points: list[Point]
+    is_complete: bool  # No older rows are waiting for the next change.
     new_config: Values | None
     finished_with: Values | None
     failures: list[tuple[Attempt, Failure]]
 
 
 class JobFiles:
-    def __init__(self, run: History, job: Job, root: str, formats: Collection[str], restored: bool) -> None:
-        self.job, self._run, self._restored = job, run, restored
+    """`observe` and `take_change` run on the loop, and `write` on the writer's thread."""
+
+    def __init__(self, run: History, job: Job, root: str, formats: Collection[str]) -> None:
+        self.job, self.folder, self._run = job, job.folder, run
+        self._driver = len(run.state.drivers) - 1
+        self._is_restored = job.attempts[0].driver < self._driver
+        self.is_unchanged = job.attempts[-1].driver < self._driver  # Nothing has happened to it under this driver.
+        # The loop's.
+        self._starts_over, self._row_count = True, job.row_count
+        self._old_rows: Iterator[Row] | None = None if job.row_count else iter(())  # None until asked for.
+        self._new_rows: list[Row] = []
+        self._config: Values | None = None
+        self._attempts_ended = 0
+        # The writer's.
         self._folder = folder = f"{root}/{job.folder}" if job.folder else root
         delimiter = run.state.spec.delimiter
         self._json = JsonLines(folder) if "json" in formats else None
         self._csv = CsvTable(folder, delimiter) if "csv" in formats else None
         self._events = EventFile(folder, job.submitted_at, delimiter) if "tensorboard" in formats else None
-        self._cursor = RowCursor()
-        self._config: Values | None = None
-        self._attempts_ended = 0
-        self._plotted: Row | None = None
+        self._plotted: tuple[int, int] | None = None  # The latest point's attempt and report.
 
-    def take_change(self) -> Change:
-        """On the loop."""
-        job, first = self.job, self._config is None
-        stands, rows = self._cursor.advance(job)
+    @property
+    def awaits_old_rows(self) -> bool:
+        return self._old_rows is None
+
+    def observe(self, job: Job, event: ev.Event) -> None:
+        self.job, self.is_unchanged = job, False
+        if self._old_rows is None:
+            return
+        if type(event) is ev.Reported:
+            self._row_count += 1
+            self._new_rows.append(job.last_row)
+            if self._row_count != job.row_count:  # A resume has dropped rows.
+                self._starts_over, self._old_rows = True, None
+        elif type(event) is ev.JobEnded and event.at_report and job.row_count:  # Its last row is `done` now.
+            if self._new_rows:
+                self._new_rows[-1] = job.last_row
+            else:
+                self._starts_over, self._old_rows = True, None
+
+    def take_change(self, most_old_rows: int) -> Change:
+        job, run = self.job, self._run
+        if self._old_rows is None:
+            self._row_count, self._new_rows = job.row_count, []
+            self._old_rows = itertools.islice(run.rows(job), job.row_count)
+        rows = list(itertools.islice(self._old_rows, most_old_rows))
+        if is_complete := len(rows) < most_old_rows:
+            rows, self._new_rows = rows + self._new_rows, []
+        points = [
+            Point(row.report.t, row.attempt.number, row.report.iteration, result_of(run.state, job, row))
+            for row in (rows if self._json or self._csv or self._events else ())
+        ]
         new_config = None if job.config is self._config else job.config
-        self._config = job.config
-        over = job.ended and job.live is None
+        is_over = job.ended and job.live is None
         ended = len(job.attempts) - (job.live is not None)
-        failures = _failures_of(job) if ended != self._attempts_ended or over else []
-        self._attempts_ended = ended
-        return Change(first, stands, rows, new_config, job.config if over else None, failures)
+        failures = _failures_of(job) if ended != self._attempts_ended or is_over else []
+        finished_with = job.config if is_over and is_complete else None
+        change = Change(self._starts_over, points, is_complete, new_config, finished_with, failures)
+        self._starts_over, self._config, self._attempts_ended = False, job.config, ended
+        return change
 
     def write(self, change: Change) -> None:
-        """On the writer's thread."""
         if change.new_config is not None and self._json is not None:
             write_params_json(self._folder, change.new_config)
-            if self._wants_pickle("params.pkl", self._restored and change.first):
+            if self._wants_pickle("params.pkl", self._is_restored and self._plotted is None):
                 write_params_pickle(self._run, self._folder, change.new_config)
-        if self._json or self._csv or self._events:
-            self._write_rows(change)
+        self._write_rows(change)
         if change.failures:
             text = "\n".join(_describe(attempt, failure) for attempt, failure in change.failures)
             write_to(f"{self._folder}/error.txt", text.encode(errors="backslashreplace"))
             attempt, failure = change.failures[-1]
-            if self._wants_pickle("error.pkl", attempt.driver < len(self._run.state.drivers) - 1):
+            if self._wants_pickle("error.pkl", attempt.driver < self._driver):
                 pickled = pickle.dumps(error_of(self._run, failure))
                 if self._run.objects.secrets.occur_in(pickled):  # Then without the original exception.
                     pickled = pickle.dumps(error_of(self._run, replace(failure, facts={})))
@@ -83,26 +120,19 @@ class JobFiles:
         return not (inherited and has_contents(f"{self._folder}/{name}"))
 
     def _write_rows(self, change: Change) -> None:
-        state, job, rows = self._run.state, self.job, change.rows
-        results = [result_of(state, job, row) for row in rows]
+        results = [point.result for point in change.points]
         for table in (self._json, self._csv):
-            if table is not None and (change.first or not change.rows_stand):
+            if table is not None and change.starts_over:
                 table.reset(results)
             elif table is not None and results:
                 table.append(results)
-        if self._events is None:
-            return
-        points = [
-            (row.report.t, row.report.iteration, result) for row, result in zip(rows, results, strict=True)
-        ]
-        if change.first:
-            self._events.reset(points, change.finished_with)
-        else:
-            # A TensorBoard that is watching can't follow a rewrite, so redone steps are added again.
-            if not change.rows_stand and self._plotted is not None:
-                points = points[_first_unplotted(rows, self._plotted) :]
-            self._events.append(points, change.finished_with)
-        self._plotted = rows[-1] if rows else self._plotted
+        # A TensorBoard that is watching can't follow a rewrite, so only redone steps are added again.
+        plotted = self._plotted or (0, 0)
+        points = [point for point in change.points if (point.attempt, point.number) >= plotted]
+        if self._events is not None:
+            write = self._events.reset if self._plotted is None else self._events.append
+            write(points, change.finished_with)
+        self._plotted = (points[-1].attempt, points[-1].number) if points else plotted
 
 
 def write_params_pickle(run: History, folder: str, config: Values) -> None:
@@ -110,12 +140,6 @@ def write_params_pickle(run: History, folder: str, config: Values) -> None:
     pickled = pickle.dumps(config) if plain else try_pickle(run.objects.revive_shown(config))
     if pickled is not None and not run.objects.secrets.occur_in(pickled):
         write_to(os.path.join(folder, "params.pkl"), pickled)
-
-
-def _first_unplotted(rows: list[Row], plotted: Row) -> int:
-    """Rows are in the order of their attempts. The plotted one itself may have become `done` since."""
-    newer = (i for i, row in enumerate(rows) if row is plotted or row.attempt.number > plotted.attempt.number)
-    return next(newer, len(rows))
 
 
 def _failures_of(job: Job) -> list[tuple[Attempt, Failure]]:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from trialhead._exporters.files import write_to
-from trialhead._storage import Storage
+from trialhead._storage import Storage, map_in_threads
 
 MIN_UPLOAD_INTERVAL_S = 10.0
 _REST_FACTOR = 10  # Uploads of growing files take at most a tenth of the time.
+_UPLOADED = 2  # The modification time that marks a file as uploaded, until the next write to it.
 
 
 class Mirror:
     def __init__(self, storage: Storage, root: str) -> None:
         self._storage, self._root = storage, root
         self._touched: set[str] = set()
-        self._uploaded: dict[str, tuple[int, int]] = {}
         self._sizes_found: dict[str, int] = {}
         self._due = time.monotonic() + MIN_UPLOAD_INTERVAL_S
 
@@ -39,30 +40,41 @@ class Mirror:
 
     def accept_equal_sizes(self, folder: str) -> None:
         """For a job that had ended: a view that an earlier driver left unfinished has another size."""
-        for path, stamp in self._changed([folder]):
-            if self._sizes_found.get(path) == stamp[0]:
-                self._uploaded[path] = stamp
+        for path, size in self._changed([folder]):
+            if self._sizes_found.pop(path, None) == size:
+                self._mark(path, _UPLOADED)
 
     def upload(self, everything: bool = False) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         began = time.monotonic()
         try:
-            with ThreadPoolExecutor(self._storage.transfers) as pool:
-                changed = dict(self._changed([""] if everything else self._touched))
-                uploads = [pool.submit(self._put, path, stamp) for path, stamp in changed.items()]
-            for upload in uploads:
-                upload.result()
+            changed = dict(self._changed([""] if everything else self._touched))
+            errors = map_in_threads(self._put, list(changed), self._storage.transfers)
+            for error in filter(None, errors):
+                raise error
             self._touched.clear()
         finally:
             now = time.monotonic()
             self._due = now + max(MIN_UPLOAD_INTERVAL_S, _REST_FACTOR * (now - began))
 
-    def _put(self, path: str, stamp: tuple[int, int]) -> None:
-        self._storage.put(lambda: open(f"{self._root}/{path}", "rb"), path)  # noqa: SIM115
-        self._uploaded[path] = stamp
+    def _put(self, path: str) -> Exception | None:
+        """Returns its error, so that one bad file does not keep the others from being stored."""
+        try:
+            self._mark(path, _UPLOADED)  # First, so that a write during the upload is noticed.
+            self._storage.upload(f"{self._root}/{path}", path)
+        except Exception as error:
+            with suppress(OSError):
+                self._mark(path, time.time())
+            return error
+        return None
 
-    def _changed(self, paths: Iterable[str]) -> Iterator[tuple[str, tuple[int, int]]]:
+    def _mark(self, path: str, modified: float) -> None:
+        """A link is left alone, since it is a file of the user's too."""
+        file = f"{self._root}/{path}"
+        if not os.path.islink(file) and os.stat(file).st_nlink == 1:
+            os.utime(file, (modified, modified))
+
+    def _changed(self, paths: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """The files there that are not uploaded, with their sizes."""
         for path in paths:
             top = os.path.join(self._root, path)
             below = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
@@ -71,6 +83,5 @@ class Mirror:
                     status = os.stat(file)
                 except FileNotFoundError:  # A callback's temporary file.
                     continue
-                relative, stamp = os.path.relpath(file, self._root), (status.st_size, status.st_mtime_ns)
-                if self._uploaded.get(relative) != stamp:
-                    yield relative, stamp
+                if status.st_mtime != _UPLOADED:
+                    yield os.path.relpath(file, self._root), status.st_size

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import functools
-import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ import msgspec
 from trialhead._exporters.files import append_to, replace, write_to
 from trialhead._model.values import Array, Values, flatten
 
+_PIECE_BYTES = 1 << 20
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NEEDS_QUOTES = re.compile(r'[",\r\n]')
@@ -26,7 +27,7 @@ def _json_stand_in(value: Any) -> Any:
 
 
 _encode_line = json.JSONEncoder(default=_json_stand_in, check_circular=False).encode
-_encode_lines = msgspec.json.Encoder().encode_lines
+_encode_quickly = msgspec.json.Encoder().encode
 _WRITTEN_ALIKE = frozenset((str, int, bool, type(None)))
 
 
@@ -59,39 +60,49 @@ class JsonLines:
         self._last_encoded: tuple[Any, msgspec.Raw] = (None, msgspec.Raw(b"null"))
 
     def reset(self, results: Sequence[Values]) -> None:
-        write_to(self._path, self._lines(results))
+        self._write(write_to, results)
 
     def append(self, results: Sequence[Values]) -> None:
-        append_to(self._path, self._lines(results))
+        self._write(append_to, results)
 
     def resume(self, iteration: float) -> None:
         """Takes over an existing file, keeping its whole lines from before that `training_iteration`."""
-        kept = []
-        for line in _read(self._path).split("\n")[:-1]:
-            try:
-                if _is_before(json.loads(line).get("training_iteration"), iteration):
-                    kept.append(line + "\n")
-            except ValueError:
-                continue
-        replace(self._path, "".join(kept).encode())
 
-    def _lines(self, results: Sequence[Values]) -> bytes:
+        def is_kept(line: str) -> bool:
+            try:
+                return line[-1] == "\n" and _is_before(json.loads(line).get("training_iteration"), iteration)
+            except ValueError:
+                return False
+
+        replace(self._path, (line.encode() for line in _lines_of(self._path) if is_kept(line)))
+
+    def _write(self, write: Callable[[str, bytes], None], results: Sequence[Values]) -> None:
+        """In pieces, because every line repeats the config, which may be large."""
+        lines, size = [], 0
+        for line in map(self._line, results):
+            lines.append(line)
+            size += len(line)
+            if size > _PIECE_BYTES:
+                write(self._path, b"".join(lines))
+                write, lines, size = append_to, [], 0
+        write(self._path, b"".join(lines))
+
+    def _line(self, result: Values) -> bytes:
         """msgspec is several times faster than `json`, and gets the values that both write alike."""
         try:
-            lines = _encode_lines(
+            line = _encode_quickly(
                 {
                     key: value
                     if type(value) in _WRITTEN_ALIKE or (type(value) is float and value - value == 0)
                     else self._encoded(value)
                     for key, value in result.items()
                 }
-                for result in results
             )
-            if lines.isascii():
-                return lines
+            if line.isascii():
+                return line + b"\n"
         except (TypeError, ValueError):  # A key that is not text, or text that is not Unicode.
             pass
-        return "".join([to_json(result) + "\n" for result in results]).encode()
+        return to_json(result).encode() + b"\n"
 
     def _encoded(self, value: Any) -> msgspec.Raw:
         """The last one is remembered, because every row ends with the same config."""
@@ -116,12 +127,12 @@ class CsvTable:
         width = len(self._columns)
         rows = [self._cells(result) for result in results]
         if len(self._columns) == width and width:
-            append_to(self._path, _encode(rows))
+            append_to(self._path, b"".join(map(_encode_row, rows)))
             return
         if width:
-            replace(self._path, self._whole([*self._stored()[1:], *rows]))
+            replace(self._path, self._whole(itertools.chain(itertools.islice(self._stored(), 1, None), rows)))
         elif self._columns:
-            write_to(self._path, self._whole([[]] * self._blank_rows + rows))
+            write_to(self._path, b"".join(self._whole([[]] * self._blank_rows + rows)))
         else:
             self._blank_rows += len(rows)
             if os.path.exists(self._path):  # No empty file is made, because pandas can't read one.
@@ -129,13 +140,13 @@ class CsvTable:
 
     def resume(self, iteration: float) -> None:
         """Takes over an existing file, keeping its whole rows from before that `training_iteration`."""
-        header, *rows = self._stored() or [[]]
-        self._columns = dict.fromkeys(header)
-        rows = [row for row in rows if len(row) == len(header)]
-        if "training_iteration" in header:
-            column = header.index("training_iteration")
-            rows = [row for row in rows if _is_before(row[column], iteration)]
-        if header:
+        rows = self._stored()
+        if header := next(rows, []):
+            self._columns = dict.fromkeys(header)
+            rows = (row for row in rows if len(row) == len(header))
+            if "training_iteration" in header:
+                column = header.index("training_iteration")
+                rows = (row for row in rows if _is_before(row[column], iteration))
             replace(self._path, self._whole(rows))
 
     def _cells(self, result: Values) -> list[str]:
@@ -157,14 +168,14 @@ class CsvTable:
         self._columns.update(dict.fromkeys(cells))
         return [cells.get(column, "") for column in self._columns]
 
-    def _stored(self) -> list[list[str]]:
-        text = _read(self._path)
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        return [list(map(_quoted, row)) for row in csv.reader(io.StringIO(text, newline=""))]
+    def _stored(self) -> Iterator[list[str]]:
+        csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+        return (list(map(_quoted, row)) for row in csv.reader(_lines_of(self._path)))
 
-    def _whole(self, rows: list[list[str]]) -> bytes:
-        padded = (row + [""] * (len(self._columns) - len(row)) for row in rows)
-        return _encode([list(self._columns), *padded])
+    def _whole(self, rows: Iterable[list[str]]) -> Iterator[bytes]:
+        yield _encode_row(list(self._columns))
+        for row in rows:
+            yield _encode_row(row + [""] * (len(self._columns) - len(row)))
 
 
 def _cell(value: Any) -> str:
@@ -182,8 +193,8 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
-def _encode(rows: Iterable[list[str]]) -> bytes:
-    return "".join([(",".join(row) or '""') + "\n" for row in rows]).encode(errors="backslashreplace")
+def _encode_row(row: list[str]) -> bytes:
+    return (",".join(row) or '""').encode(errors="backslashreplace") + b"\n"
 
 
 def _is_before(stored: Any, iteration: float) -> bool:
@@ -193,8 +204,7 @@ def _is_before(stored: Any, iteration: float) -> bool:
         return True
 
 
-def _read(path: str) -> str:
-    if not os.path.exists(path):
-        return ""
-    with open(path, encoding="utf-8", errors="replace", newline="") as file:
-        return file.read()
+def _lines_of(path: str) -> Iterator[str]:
+    if os.path.exists(path):
+        with open(path, encoding="utf-8", errors="replace", newline="") as file:
+            yield from file

@@ -9,7 +9,7 @@ import functools
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialhead._exporters.files import append_to, has_contents, write_to
 from trialhead._exporters.tfrecord import double, integer, nested, record, text, varint
@@ -22,8 +22,12 @@ _BUCKETS = 30
 _pack_float = struct.Struct("<f").pack
 _pack_time = struct.Struct("<BdB").pack
 
-Point = tuple[float, int, Values]
-"""The wall time, the report's number, and its result."""
+
+class Point(NamedTuple):
+    t: float
+    attempt: int
+    number: int  # Of the report.
+    result: Values
 
 
 class EventFile:
@@ -51,7 +55,7 @@ class EventFile:
 
     def _records(self, points: Sequence[Point], config: Values | None) -> bytes:
         records = []
-        for t, number, result in points:
+        for t, _, number, result in points:
             step = _step_of(result, number)
             head = _pack_time(0x09, t, 0x10) + varint(step)
             if step < self._last_step or (step == self._last_step and step == number):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from trialhead._journal import codec
 from trialhead._journal.errors import LeaseLostError, accepts_damage
 from trialhead._journal.lease import Lease
 from trialhead._journal.reader import JournalReader
-from trialhead._journal.segments import MAX_RECORD_BYTES
+from trialhead._journal.rewriting import Merger, set_damage_aside
+from trialhead._journal.segments import MAX_RECORD_BYTES, Position
 from trialhead._journal.sinks import AppendSink, SegmentSink, Sink
-from trialhead._model.events import Event, JobEnded
+from trialhead._model.events import DriverStopped, Event, JobEnded
 from trialhead._model.units import format_bytes
 from trialhead._storage import Storage, StorageError
 
@@ -20,22 +22,25 @@ SEGMENT_INTERVAL_S = 2.0
 SYNC_INTERVAL_S = 3.0
 
 
-class _History(JournalReader):
+class _EarlierEvents(JournalReader):
     """Once it is read to the end, the writer knows where to go on."""
 
-    def __init__(self, storage: Storage, sink: Sink) -> None:
+    def __init__(self, storage: Storage, sink: Sink, merger: Merger) -> None:
         super().__init__(storage, for_writer=True)
-        self._sink = sink
+        self._sink, self._merger = sink, merger
         self.is_read = False
 
     def __iter__(self) -> Iterator[Event]:
         while not self.is_read:
             yield from super().__iter__()
-            self._sink.continue_from(self.segment, self.records)
+            self._sink.continue_from(self.position)
             # Taking the next number fences out the driver before. If that was quicker, read what it wrote.
             with suppress(FileExistsError):
-                if self.segment and isinstance(self._sink, SegmentSink):
-                    self._sink.start_segment([])
+                if self.cursor.segment and isinstance(self._sink, SegmentSink):
+                    self._sink.store([])
+                self._merger.begin(
+                    self.cursor.files, {*self.first_segments.values(), self.cursor.segment + 1}
+                )
                 self.is_read = True
 
 
@@ -50,19 +55,23 @@ class JournalWriter:
         self.on_failure: Callable[[], None] | None = None
         self._lease = Lease(storage)
         self._is_local = storage.local_root is not None
-        self._sink = (AppendSink if self._is_local else SegmentSink)(storage, self._lease)
-        self._history = _History(storage, self._sink)
+        self._merger = merger = Merger(storage, self._lease)
+        self._sink = (
+            AppendSink(storage, self._lease)
+            if self._is_local
+            else SegmentSink(storage, self._lease, merger.add_segment)
+        )
+        self._history = _EarlierEvents(storage, self._sink, merger)
         self._buffer: list[bytes] = []
         self._flushed = 0  # How much of the buffer is whole turns of the loop, which are stored as one.
-        self._job_ended = False
+        self._job_ended = self._run_finished = False
         self._callbacks: list[Callable[[], None]] = []
+        self._marks: list[tuple[int, Callable[[Position], None]]] = []  # Places in the buffer, and who asks.
         self._buffer_lock = threading.Lock()
         self._store_lock = threading.Lock()
         self._failure: BaseException | None = None
         self._closing, self._due = threading.Event(), threading.Event()
         if accepts_damage():
-            from trialhead._journal.repair import set_damage_aside
-
             try:
                 self._history.notices.extend(filter(None, [set_damage_aside(storage, self._lease)]))
             except BaseException:
@@ -70,7 +79,9 @@ class JournalWriter:
                 raise
         self._threads = [
             threading.Thread(target=self._guarded, args=(work,), name="trialhead-journal", daemon=True)
-            for work in ((self._beat,) if self._is_local else (self._beat, self._store_segments))
+            for work in (
+                (self._beat,) if self._is_local else (self._beat, self._store_segments, merger.serve)
+            )
         ]
         for thread in self._threads:
             thread.start()
@@ -92,6 +103,8 @@ class JournalWriter:
             self._buffer.append(record)
         if type(event) is JobEnded:
             self._job_ended = True
+        elif type(event) is DriverStopped:
+            self._run_finished = event.outcome == "finished"
 
     def flush(self) -> None:
         """On a disk, what was appended now survives the driver's death. Never waits for a network store."""
@@ -117,6 +130,17 @@ class JournalWriter:
                 self._callbacks.append(callback)
             self._due.set()
 
+    def tell_position(self, callback: Callable[[Position], None]) -> None:
+        """Calls back with the position after all that is appended now, once that is stored.
+
+        On a disk that is at once. Otherwise it is with the next segment and from any thread, or at `close`.
+        """
+        with self._buffer_lock:
+            self._flushed = len(self._buffer)
+            self._marks.append((self._flushed, callback))
+        if self._is_local:
+            self._store()
+
     def sync(self) -> None:
         """Waits until all that was appended survives power loss, and confirms that the run is still ours."""
         self._store()
@@ -137,10 +161,15 @@ class JournalWriter:
     def close(self) -> None:
         if self._closing.is_set():
             return
-        self._closing.set()
-        self._due.set()
         try:
-            self._store()
+            try:
+                self._store()
+                if self._run_finished and not self._is_local:  # No later driver will do it.
+                    self._guarded(self._merger.merge)
+            finally:
+                self._closing.set()
+                self._due.set()
+                self._merger.stop()
             self._join_threads()
             self._guarded(self._sink.sync)
             self._raise_failure()
@@ -171,9 +200,16 @@ class JournalWriter:
                 count = self._flushed if only_flushed else len(self._buffer)
                 records, self._buffer, self._flushed = self._buffer[:count], self._buffer[count:], 0
                 callbacks, self._callbacks = self._callbacks, []
+                marks, self._marks = self._marks, []
             try:
-                if records:
-                    self._sink.store(records)
+                done = 0
+                for count, tell in marks:
+                    if count > done:
+                        self._sink.store(records[done:count])
+                    callbacks.append(partial(tell, self._sink.position))
+                    done = count
+                if len(records) > done:
+                    self._sink.store(records[done:])
             except FileExistsError:
                 self._fail(self._lease.lost())
             except BaseException as error:  # Part of a line may be written, so nothing may follow it.
@@ -196,7 +232,7 @@ class JournalWriter:
             with suppress(StorageError):  # If it lasts, the journal's own writes will say so.
                 self._lease.renew(promise)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, work: Callable[[], object]) -> None:
         try:
             work()
         except Exception as error:

@@ -104,8 +104,9 @@ def fetch_earlier(trial: Trial, name: str) -> None:
 
 def first_redone_iteration(trial: Trial) -> float:
     """The live attempt replaces the rows from this `training_iteration` on."""
-    job = trial._job
-    first = next((row for row in job.rows if row.attempt is job.attempts[-1]), None)
+    job, attempt = trial._job, trial._job.attempts[-1]
+    rows = trial._run.rows(job) if attempt.reports > 1 else [job.last_row] if attempt.reports else []
+    first = next((row for row in rows if row.attempt.number == attempt.number), None)
     iteration = result_of(trial._run.state, job, first)["training_iteration"] if first else None
     return iteration if isinstance(iteration, (int, float)) else math.inf
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from trialhead._exporters.tensorboard import EventFile
+from trialhead._exporters.tensorboard import EventFile, Point
 from trialhead._model.values import Values
 from trialhead.tune.logger.logger import FileLoggerCallback, as_values, fetch_earlier
 
@@ -29,5 +29,6 @@ class TBXLoggerCallback(FileLoggerCallback):
         return events
 
     def _append(self, writer: EventFile, trial: Trial, result: Values) -> None:
-        rows = trial._job.rows
-        writer.append([(time.time(), rows[-1].report.iteration if rows else 0, result)])
+        job = trial._job
+        number = job.last_row.report.iteration if job.row_count else 0
+        writer.append([Point(time.time(), len(job.attempts), number, result)])
