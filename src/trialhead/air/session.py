@@ -16,20 +16,25 @@ get_trial_resources = _trial.get_trial_resources
 
 
 def get_local_rank() -> int:
+    """This worker's number among the workers on its node."""
     return train.get_context().get_local_rank()
 
 
 def get_local_world_size() -> int:
+    """The number of workers on this node."""
     return train.get_context().get_local_world_size()
 
 
 def get_node_rank() -> int:
+    """This node's number among the nodes that have workers."""
     return train.get_context().get_node_rank()
 
 
 def get_world_rank() -> int:
+    """This worker's number among all workers, from 0."""
     return train.get_context().get_world_rank()
 
 
 def get_world_size() -> int:
+    """The number of workers."""
     return train.get_context().get_world_size()

@@ -21,17 +21,25 @@ class GRPO:
     """Group Relative Policy Optimization (Shao et al. 2024, arXiv:2402.03300).
 
     Args:
+        learning_rate: AdamW's, which is constant after the warm-up.
         steps: Each samples a batch of groups, and then updates on it.
-        max_new_tokens: For each turn.
+        prompts_per_step: The number of groups in a batch.
+        samples_per_prompt: The episodes in a group, which are compared with each other. At least 2.
+        max_new_tokens: The longest reply in each turn.
+        temperature: Of the sampling.
         stop: Strings that end a turn, as the model's end tokens do.
         kl_coef: The weight of the KL divergence from the starting model.
         clip_low: The probability ratio is clipped to [1 - clip_low, 1 + clip_high].
+        clip_high: The upper side of that clip.
         dual_clip: Caps the ratio at this, where the advantage is negative.
-        reduction: Divides the summed token losses by the minibatch's tokens ("token_mean"), by each
-            episode's own ("sequence_mean"), or by the most that its episodes could have ("fixed_length").
+        reduction: Divides the summed token losses by the minibatch's tokens ("token_mean"), by each episode's
+            own ("sequence_mean"), or by the most that its episodes could have ("fixed_length").
         prompts_per_minibatch: One optimiser step is taken for each. By default, the whole batch.
         epochs: Passes over each batch.
         mask_truncated: Leaves replies that were cut off out of the loss. They still count in their group.
+        weight_decay: AdamW's.
+        max_grad_norm: Gradients are clipped to this norm.
+        warmup_steps: The learning rate rises linearly over so many steps.
     """
 
     learning_rate: float = 1e-6
@@ -74,7 +82,11 @@ class GRPO:
             )
 
     def advantages(self, rewards: Sequence[float]) -> list[float]:
-        """How much better each episode of a group did than the rest. It is given at least two."""
+        """Returns how much better each episode of a group did than the rest.
+
+        Args:
+            rewards: Each episode's summed reward. There are at least two.
+        """
         centred = _centred(rewards)
         std = math.sqrt(math.fsum(value * value for value in centred) / (len(rewards) - 1))
         return [value / (std + _STD_FLOOR) for value in centred]
@@ -90,7 +102,10 @@ class GRPO:
 
 @dataclass(frozen=True, kw_only=True)
 class RLOO(GRPO):
-    """REINFORCE with the mean of the group's other episodes as baseline (Ahmadian et al. 2024)."""
+    """REINFORCE with the mean of the group's other episodes as baseline (Ahmadian et al. 2024).
+
+    It takes the arguments of `GRPO`.
+    """
 
     def advantages(self, rewards: Sequence[float]) -> list[float]:
         return [value * len(rewards) / (len(rewards) - 1) for value in _centred(rewards)]
@@ -98,7 +113,10 @@ class RLOO(GRPO):
 
 @dataclass(frozen=True, kw_only=True)
 class DrGRPO(GRPO):
-    """GRPO without its biases towards long wrong replies and groups of low variance (Liu et al. 2025)."""
+    """GRPO without its biases towards long wrong replies and groups of low variance (Liu et al. 2025).
+
+    It takes the arguments of `GRPO`, with `kl_coef=0` and `reduction="fixed_length"` as defaults.
+    """
 
     kl_coef: float = 0.0
     reduction: _Reduction = "fixed_length"
@@ -111,12 +129,14 @@ class DrGRPO(GRPO):
 class DAPO(GRPO):
     """GRPO with a wider upper clip, resampling and a length penalty (Yu et al. 2025).
 
+    It also takes the arguments of `GRPO`, with `kl_coef=0`, `clip_high=0.28` and `dual_clip=10` as defaults.
+
     Args:
-        max_sample_batches: Groups with equal rewards are discarded. A step samples up to this many batches
-            to replace them, and then trains on what it has.
+        mask_truncated: On by default. Both defaults are off where `max_new_tokens` is under 32.
+        max_sample_batches: Groups with equal rewards are discarded. A step samples up to this many batches to
+            replace them, and then trains on what it has.
         overlong_tokens: A penalty rises from 0 to 1 over the last so many allowed tokens. By default a
             quarter of them.
-        mask_truncated: On by default. Both defaults are off where `max_new_tokens` is under 32.
     """
 
     kl_coef: float = 0.0

@@ -11,7 +11,13 @@ from trialhead.rl._checks import check_number, check_texts
 
 @dataclass(frozen=True, kw_only=True)
 class LoRA:
-    """Trains low-rank adapters in place of the weights. By default on every linear layer but the last."""
+    """Trains low-rank adapters in place of the weights.
+
+    Args:
+        rank: The adapters' rank.
+        alpha: Their output is scaled by `alpha / rank`.
+        target_modules: The names of the layers to adapt. By default, every linear layer but the last.
+    """
 
     rank: int = 16
     alpha: float = 32
@@ -29,6 +35,7 @@ class Evaluation:
     """Plays `eval_dataset` before the first step, every so many steps, and for every checkpoint.
 
     Args:
+        every: The steps between evaluations.
         samples: The n of pass@n.
         temperature: By default greedy for one sample, and the algorithm's for more.
         stop_at: Training ends once the mean reward is at least this.

@@ -6,7 +6,12 @@ from trialhead._model.errors import TrialheadError
 
 
 class RowError(TrialheadError, ValueError):
-    """A row of a data set can't be used. `row` says which: "dataset[3]", or "train.jsonl, line 4"."""
+    """A row of a data set can't be used.
+
+    Args:
+        row: Which one, as "dataset[3]" or "train.jsonl, line 4".
+        problem: What is wrong with it.
+    """
 
     def __init__(self, row: str, problem: str) -> None:
         super().__init__(row, problem)
@@ -17,7 +22,12 @@ class RowError(TrialheadError, ValueError):
 
 
 class EpisodeError(TrialheadError, RuntimeError):
-    """The reward function or the environment fails every time, so there is nothing to train on."""
+    """The reward function or the environment fails every time, so there is nothing to train on.
+
+    Args:
+        steps: In how many steps in a row every episode failed.
+        example: The first failure.
+    """
 
     def __init__(self, steps: int, example: str) -> None:
         super().__init__(steps, example)

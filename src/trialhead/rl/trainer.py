@@ -32,20 +32,32 @@ class RLTrainer:
     Args:
         model: A hub name or a folder, with its tokenizer.
         dataset: Dicts, or a Parquet or JSONL path. "prompt" is text or chat messages.
+        eval_dataset: Rows like `dataset`'s, which are played to evaluate and never trained on.
         reward: Scores a single-turn episode, as `reward(completion, row)`.
         env: In place of `reward`: a skyrl-gym id, or a class with that interface. With neither, each row's
             "env_class" column gives the id.
+        env_config: Passed to each environment.
         max_turns: An episode ends after this many replies, whether or not its environment is done.
+        algorithm: `GRPO()`, the default, or `RLOO`, `DrGRPO` or `DAPO`, with its settings.
+        learners: The workers that update the model. The default is one, on a CPU.
         rollouts: Workers that only sample. With None, the learners sample too.
-        max_staleness: Above 0, rollout workers sample ahead while the learners update, with weights that
-            are at most this many steps old.
+        run_config: Where the run is stored, and how it is retried. The same name resumes it.
+        lora: Trains adapters in place of the weights.
+        evaluation: When and how `eval_dataset` is played.
+        sandbox: Limits on the processes that run rewards or environments.
+        max_staleness: Above 0, rollout workers sample ahead while the learners update, with weights that are
+            at most this many steps old.
+        checkpoint_every: The steps between checkpoints. One is also saved at the end.
         strategy: "auto" is FSDP for several learners with a GPU each, and otherwise DDP.
         precision: Of the arithmetic; weights stay float32. "auto" is bfloat16 on GPUs that have it.
+        chat_template: The text of a Jinja template, in place of the tokenizer's.
         max_prompt_tokens: By default, the model's context less `max_new_tokens`.
+        long_prompts: "drop" leaves out prompts over `max_prompt_tokens`, rather than raising.
         micro_batch_tokens: The most in one pass of a learner, padding included. It doesn't alter the update.
         generation_batch_size: The most replies that a worker samples at once.
         measure_kl: With `kl_coef=0`, False spares the reference model, and drops the metric `kl`.
         generator: Makes another generation back end from `(model, tokenizer)`.
+        seed: Of the episodes' random draws.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ Gather = Callable[[Any], list[Any]]
 
 
 class BackendConfig:
-    """This one does nothing. A framework's subclass joins the ranks into its own kind of group."""
+    """The base of the frameworks' settings, such as `TorchConfig`. By itself it sets nothing up."""
 
     def __init_subclass__(cls) -> None:
         for name in {"backend_cls", "train_func_context"}.intersection(vars(cls)):

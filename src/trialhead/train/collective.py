@@ -20,7 +20,11 @@ def barrier() -> None:
 
 
 def broadcast_from_rank_zero(data: _T) -> _T:
-    """Returns rank 0's `data` on every rank."""
+    """Returns rank 0's `data` on every rank.
+
+    Args:
+        data: Anything that can be pickled. What the other ranks pass is ignored.
+    """
     session = active_session("collective.broadcast_from_rank_zero")
     is_source = session.launch.ranks.world_rank == 0
     received: _T = pickle.loads(

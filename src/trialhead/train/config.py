@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainRunContext:
+    """The run's id and settings, as callbacks get them."""
+
     run_id: str
     run_config: RunConfig
     train_loop_config: Any
@@ -35,15 +37,29 @@ class TrainRunContext:
 
 
 class UserCallback:
-    """Runs in the process that called `fit`. The workers wait for it, so keep it quick."""
+    """Hooks into a training run. Pass an instance in `RunConfig(callbacks=[...])`.
+
+    It runs in the process that called `fit`. The workers wait for it, so keep it quick.
+    """
 
     def after_report(
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
-        """Every rank has reported. `metrics` is a list by rank."""
+        """Called when every rank has reported.
+
+        Args:
+            run_context: The run's id and settings.
+            metrics: What each rank reported, by rank.
+            checkpoint: The stored checkpoint of this report, if it has one.
+        """
 
     def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
-        """An attempt has failed, whether or not it will be retried."""
+        """Called when an attempt has failed, whether or not it will be retried.
+
+        Args:
+            run_context: The run's id and settings.
+            worker_exceptions: The error of each rank that failed.
+        """
 
 
 def _call_hooks(context: TrainRunContext, hook: str, **arguments: Any) -> None:
@@ -68,8 +84,20 @@ class ScalingConfig:
     """How many workers, and what each gets: 1 CPU, or with `use_gpu` 1 GPU.
 
     Args:
+        trainer_resources: Refused. The driver needs none.
         num_workers: A count; `(min, max)` for as many as fit; or 0 to run in the caller and store nothing.
+        use_gpu: Whether the workers ask for GPUs.
+        resources_per_worker: Other amounts, such as `{"CPU": 4, "GPU": 0.5}`.
+        placement_strategy: On a cluster: "PACK", "SPREAD", "STRICT_PACK" or "STRICT_SPREAD".
+        accelerator_type: The kind of GPU that a worker's node must have, such as "A100".
+        label_selector: The labels that a worker's node must have, or a list of them for each worker.
+        use_tpu: Refused. TPUs are not supported.
+        topology: Refused, as `use_tpu` is.
         elastic_resize_monitor_interval_s: How often an elastic run looks for room to grow.
+
+    Example:
+        >>> train.ScalingConfig(num_workers=4, use_gpu=True).total_resources
+        {'GPU': 4.0}
     """
 
     trainer_resources: None = None
@@ -118,30 +146,37 @@ class ScalingConfig:
 
     @property
     def min_workers(self) -> int:
+        """The fewest workers that an attempt starts with."""
         return self.num_workers[0] if isinstance(self.num_workers, (tuple, list)) else self.num_workers
 
     @property
     def max_workers(self) -> int:
+        """The most workers that an attempt has."""
         return self.num_workers[1] if isinstance(self.num_workers, (tuple, list)) else self.num_workers
 
     @property
     def elasticity_enabled(self) -> bool:
+        """Whether the number of workers may vary."""
         return self.min_workers != self.max_workers
 
     @property
     def additional_resources_per_worker(self) -> dict[str, float]:
+        """What each worker asks for besides CPUs and GPUs."""
         return {name: amount for name, amount in self._bundle().items() if name not in ("CPU", "GPU")}
 
     @property
     def num_cpus_per_worker(self) -> float:
+        """The CPUs that each worker asks for."""
         return self._bundle().get("CPU", 0)
 
     @property
     def num_gpus_per_worker(self) -> float:
+        """The GPUs that each worker asks for."""
         return self._bundle().get("GPU", 0)
 
     @property
     def total_resources(self) -> dict[str, float]:
+        """What `max_workers` workers ask for together."""
         return total(self._request().bundles)
 
     def _bundle(self) -> dict[str, float]:
@@ -166,7 +201,14 @@ class ScalingConfig:
 
 @dataclass
 class FailureConfig:
-    """Three separate budgets, where -1 is no limit. A retry restarts all from the latest checkpoint."""
+    """How often a run is retried. A retry restarts all workers from the latest checkpoint. -1 is no limit.
+
+    Args:
+        max_failures: Retries after a rank raises, exits or is killed.
+        fail_fast: Refused. `max_failures=0` already ends the run at the first error.
+        controller_failure_limit: Retries after the workers fail to start.
+        max_preemption_failures: Retries after a preemption notice.
+    """
 
     max_failures: int = 0
     fail_fast: None = None
@@ -181,11 +223,15 @@ class FailureConfig:
 
 @dataclass
 class CheckpointConfig:
-    """Keeps the best `num_to_keep` by score, or else the newest. The latest stays too.
+    """Which checkpoints are kept. Every deletion is recorded with its reason.
 
     Args:
+        num_to_keep: Keeps so many of the best by score, or else of the newest. The latest stays too.
+        checkpoint_score_attribute: The metric that ranks them.
         checkpoint_score_order: "min" or "max". Unless it is set, the attribute's name decides: "val_loss" is
             minimised, and "accuracy" maximised. If the name doesn't say, the highest stay and the lowest too.
+        checkpoint_frequency: Refused. The loop saves when it chooses, with `train.report`.
+        checkpoint_at_end: Refused, as `checkpoint_frequency` is.
     """
 
     num_to_keep: int | None = None
@@ -209,7 +255,11 @@ class CheckpointConfig:
 
 @dataclass
 class LoggingConfig:
-    """The level of the `trialhead` logger in the workers. Above INFO, the driver shows no progress either."""
+    """How much a training run logs.
+
+    Args:
+        log_level: The level of the `trialhead` logger in the workers. Above INFO, no progress is shown.
+    """
 
     log_level: str = "INFO"
 
@@ -221,7 +271,26 @@ class LoggingConfig:
 
 @dataclass
 class RunConfig:
-    """Where a run is stored. Using the same `storage_path` and `name` again resumes it."""
+    """Where a run is stored. Using the same `storage_path` and `name` again resumes it.
+
+    Args:
+        name: The run's folder in `storage_path`. By default, each `fit()` makes a new one.
+        storage_path: A folder or a URI. The default is `RAY_STORAGE`, or else `~/ray_results`.
+        storage_filesystem: A pyarrow or fsspec filesystem that `storage_path` is on.
+        failure_config: How often the run is retried.
+        checkpoint_config: Which checkpoints are kept.
+        callbacks: `UserCallback` instances, which are called after each report and failure.
+        worker_runtime_env: `{"env_vars": {...}}` sets variables in the workers.
+        logging_config: How much the run logs.
+        sync_config: Refused. Put the files to keep in a checkpoint.
+        verbose: Refused. Use `logging_config`.
+        stop: Refused. Return from the training loop.
+        progress_reporter: Refused. Use a `UserCallback`.
+        log_to_file: Refused. Output is always kept: see `trialhead logs`.
+
+    Example:
+        >>> config = train.RunConfig(name="line", failure_config=train.FailureConfig(max_failures=2))
+    """
 
     name: str | None = None
     storage_path: str | os.PathLike[str] | None = None
@@ -279,6 +348,7 @@ class SyncConfig(Unsupported):
 
 
 def check_ours(name: str, value: Any, kind: type) -> None:
+    """Refuses a value that is not of Train's class `kind`, such as Tune's class of the same name."""
     if not isinstance(value, kind):
         from_tune = " Tune's classes are for a Tuner." * ("tune" in type(value).__module__.split("."))
         raise ValueError(f"{name} is {value!r}. Give a trialhead.train.{kind.__name__}.{from_tune}")

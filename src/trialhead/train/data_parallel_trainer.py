@@ -24,7 +24,24 @@ class DataParallelTrainer:
 
     Args:
         train_loop_per_worker: Takes no argument, or `train_loop_config`.
+        train_loop_config: Passed to that function.
+        backend_config: What a framework sets up on each worker. By default, nothing.
+        scaling_config: How many workers, and what each gets.
+        run_config: Where the run is stored, and how it is retried. The same name resumes it.
         datasets: By name. Each worker reads its part with `train.get_dataset_shard(name)`.
+        dataset_config: A `DataConfig`: which data sets are split among the workers.
+        validation_config: A function that scores checkpoints in a process of its own.
+        resume_from_checkpoint: Refused. Use the run's name again, or pass a checkpoint in the config.
+        metadata: Refused. Pass values in the config.
+
+    Example:
+        >>> def loop(config):
+        ...     train.report({"share": config["rows"] // train.get_context().get_world_size()})
+        >>> result = train.DataParallelTrainer(
+        ...     loop, train_loop_config={"rows": 8}, scaling_config=train.ScalingConfig(num_workers=2)
+        ... ).fit()
+        >>> result.metrics["share"]
+        4
     """
 
     def __init__(
@@ -63,7 +80,7 @@ class DataParallelTrainer:
         _loop_arguments(train_loop_per_worker, train_loop_config)
 
     def fit(self) -> Result:
-        """Trains, and raises `TrainingFailedError` when the retries are used up."""
+        """Trains, or resumes the run of this name. Raises `TrainingFailedError` once retries are spent."""
         program = TrainProgram(
             self.train_loop_per_worker,
             _loop_arguments(self.train_loop_per_worker, self.train_loop_config),
@@ -92,10 +109,12 @@ class DataParallelTrainer:
 
     @classmethod
     def restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused. To resume, fit a trainer with the same `RunConfig(name=..., storage_path=...)`."""
         raise DeprecationWarning(f"restore is not part of Train V2. {_SAME_NAME}")
 
     @classmethod
     def can_restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused, as `restore` is."""
         raise DeprecationWarning(f"can_restore is not part of Train V2. {_SAME_NAME}")
 
     def _datasets(self) -> Datasets | None:

@@ -9,27 +9,41 @@ from trialhead._model.errors import TrialheadError
 
 @dataclass(frozen=True)
 class PreemptionInfo:
-    """Some ranks are about to lose their machine. The deadline is Unix time in milliseconds."""
+    """A notice that some ranks are about to lose their machine.
+
+    Args:
+        deadline_ms: When they will, as Unix time in milliseconds, if that is known.
+        preempted_node_to_ranks: Those ranks, by the id of their node.
+    """
 
     deadline_ms: int | None
     preempted_node_to_ranks: dict[str, list[int]]
 
     @property
     def preempted_node_ids(self) -> list[str]:
+        """The ids of those nodes, sorted."""
         return sorted(self.preempted_node_to_ranks)
 
     @property
     def preempted_ranks(self) -> list[int]:
+        """The ranks on all of those nodes, sorted."""
         return sorted(rank for ranks in self.preempted_node_to_ranks.values() for rank in ranks)
 
 
 class TrainingFailedError(TrialheadError, RuntimeError):
+    """The base of the errors that a trainer's `fit` raises when its retries are used up."""
+
     def __str__(self) -> str:
         return str(self.args[0]) if self.args else ""
 
 
 class WorkerGroupError(TrainingFailedError):
-    """`worker_failures` has the rank that failed first, which is the cause, before any that it took down."""
+    """A rank raised, exited or was killed.
+
+    Args:
+        error_message: What happened.
+        worker_failures: The errors by rank. The first is the cause, and the rest followed from it.
+    """
 
     def __init__(self, error_message: str, worker_failures: dict[int, Exception]) -> None:
         super().__init__(error_message, worker_failures)
@@ -37,7 +51,11 @@ class WorkerGroupError(TrainingFailedError):
 
 
 class ControllerError(TrainingFailedError):
-    """The workers could not be started, or a callback raised."""
+    """The workers could not be started, or a callback raised.
+
+    Args:
+        controller_failure: The error behind it.
+    """
 
     def __init__(self, controller_failure: Exception) -> None:
         super().__init__(controller_failure)
@@ -49,7 +67,13 @@ class ControllerError(TrainingFailedError):
 
 
 class PreemptionError(TrainingFailedError):
-    """`drain_timed_out` says that the grace passed without a checkpoint."""
+    """The run was preempted more often than `max_preemption_failures` allows.
+
+    Args:
+        preemption_info: The last notice.
+        drain_timed_out: Whether the grace period passed without a checkpoint.
+        text: The message, in place of the default one.
+    """
 
     def __init__(
         self, preemption_info: PreemptionInfo, drain_timed_out: bool = False, text: str = ""

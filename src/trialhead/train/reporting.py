@@ -35,6 +35,8 @@ UploadFunction = Callable[[Checkpoint, str], Checkpoint]
 
 
 class CheckpointUploadMode(enum.Enum):
+    """SYNC copies a checkpoint before `report` returns, ASYNC on a thread, and NO_UPLOAD not at all."""
+
     SYNC = "SYNC"
     ASYNC = "ASYNC"
     NO_UPLOAD = "NO_UPLOAD"
@@ -54,11 +56,24 @@ def report(
     Where ranks save different files under one name, all are kept: see `Checkpoint`.
 
     Args:
+        metrics: Numbers or other values by name. Nothing is averaged: `result.metrics` is rank 0's.
+        checkpoint: This rank's files, or None if it has none to save.
         checkpoint_dir_name: The folder in the run. A checkpoint that has the name already is moved aside.
         checkpoint_upload_mode: ASYNC copies in the background. NO_UPLOAD registers a folder of the run.
         delete_local_checkpoint_after_upload: On by default for ASYNC. Never touches anything in the run.
-        checkpoint_upload_fn: Stores the checkpoint in the run in our place, and returns where it is.
+        checkpoint_upload_fn: Takes the checkpoint and a name, stores it in the run, and returns the stored
+            one.
         validation: Runs the trainer's `ValidationConfig` on this checkpoint.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> def loop():
+        ...     with tempfile.TemporaryDirectory() as folder:
+        ...         pathlib.Path(folder, "weights.txt").write_text("0.1")
+        ...         train.report({"loss": 0.5}, train.Checkpoint.from_directory(folder))
+        >>> result = train.DataParallelTrainer(loop).fit()
+        >>> pathlib.Path(result.checkpoint.path, "weights.txt").read_text()
+        '0.1'
     """
     session = active_session("report")
     metrics = {} if metrics is None else metrics
@@ -115,9 +130,11 @@ def get_all_reported_checkpoints(
     consistency_mode: CheckpointConsistencyMode = CheckpointConsistencyMode.VALIDATED,
     timeout_s: float | None = None,
 ) -> list[ReportedCheckpoint]:
-    """The checkpoints that are kept, oldest first, once their uploads and validations are done.
+    """Returns the checkpoints that are kept, oldest first.
 
-    After `timeout_s`, it returns them as they stand.
+    Args:
+        consistency_mode: COMMITTED waits for their uploads, and VALIDATED for their validations too.
+        timeout_s: After this long, it returns them as they stand.
     """
     session = active_session("get_all_reported_checkpoints")
     validated = CheckpointConsistencyMode(consistency_mode) is CheckpointConsistencyMode.VALIDATED
@@ -154,7 +171,7 @@ def _inside_run(session: Session, checkpoint: Any, what: str) -> str:
 
 
 def _unless_removed_meanwhile(store: Store, checkpoint: Checkpoint) -> Store:
-    """A folder that vanishes during a background copy could otherwise be stored in part."""
+    """Makes `store` fail if the folder loses files during a background copy, rather than store a part."""
     root = storage_of(checkpoint).local_root
     if root is None or not os.path.isdir(root):
         return store

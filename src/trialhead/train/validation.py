@@ -1,4 +1,4 @@
-"""Validating checkpoints apart from training, and asking how that stands."""
+"""The settings for validating checkpoints apart from training, and the state of each checkpoint."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ _REMOTE_KWARGS = ("num_cpus", "num_gpus", "memory", "resources", "max_retries")
 
 @dataclass
 class ValidationTaskConfig:
-    """`fn_kwargs` go to the validation function. A `timeout_s` of None or -1 is no limit."""
+    """The settings of one validation.
+
+    Args:
+        fn_kwargs: Passed by keyword to the validation function.
+        timeout_s: The longest that it may run. None or -1 is no limit.
+    """
 
     fn_kwargs: Mapping[str, Any] | None = None
     timeout_s: float | None = None
@@ -32,9 +37,13 @@ class ValidationTaskConfig:
 
 @dataclass
 class ValidationConfig:
-    """`fn(checkpoint, **fn_kwargs)` runs in a process of its own, and adds to the checkpoint's metrics.
+    """Scores the checkpoints that are reported with `validation=True`, each in a process of its own.
 
-    It takes no resources unless `ray_remote_kwargs` asks for some, so it never waits for training to end.
+    Args:
+        fn: Takes the checkpoint and any `fn_kwargs`, and returns metrics that join the checkpoint's.
+        task_config: The defaults for each validation.
+        ray_remote_kwargs: `num_cpus`, `num_gpus`, `memory`, `resources` and `max_retries`. By default a
+            validation reserves nothing, and so never waits for training to end.
     """
 
     fn: ValidationFn
@@ -63,11 +72,15 @@ class ValidationConfig:
 
 
 class CheckpointConsistencyMode(enum.Enum):
+    """What `get_all_reported_checkpoints` waits for: uploads (COMMITTED), or validations too (VALIDATED)."""
+
     COMMITTED = "COMMITTED"
     VALIDATED = "VALIDATED"
 
 
 class ReportedCheckpointStatus(enum.Enum):
+    """How a stored checkpoint's validation stands. COMMITTED means that none was asked for."""
+
     COMMITTED = "COMMITTED"
     PENDING_VALIDATION = "PENDING_VALIDATION"
     VALIDATED = "VALIDATED"
@@ -77,6 +90,14 @@ class ReportedCheckpointStatus(enum.Enum):
 
 @dataclass
 class ReportedCheckpoint:
+    """A checkpoint that the run has kept.
+
+    Args:
+        checkpoint: Where it is stored.
+        metrics: What was reported with it, and what its validation returned.
+        status: How its validation stands.
+    """
+
     checkpoint: Checkpoint
     metrics: dict[str, Any]
     status: ReportedCheckpointStatus

@@ -12,9 +12,26 @@ __all__ = ["Callback"]
 
 
 class Callback:
-    """Override the hooks that you need, and pass an instance in `RunConfig(callbacks=[...])`.
+    """Hooks into a sweep. Override those that you need, and pass an instance in `RunConfig(callbacks=[...])`.
 
-    Hooks are called by keyword. `iteration` counts the turns of the driver's loop, not a trial's reports.
+    Hooks are called by keyword, in the process that called `fit()`.
+
+    Method args:
+        iteration: The number of turns that the driver's loop has made. It doesn't count reports.
+        trials: Every trial so far, in order of creation.
+        trial: The trial that the call is about.
+        result: What the trial reported, with the keys that Tune adds.
+        checkpoint: The checkpoint that was stored.
+        info: Takes the keywords that later releases may add.
+
+    Example:
+        >>> class Losses(tune.Callback):
+        ...     def on_trial_result(self, iteration, trials, trial, result, **info):
+        ...         seen.append(result["loss"])
+        >>> seen, config = [], tune.RunConfig(callbacks=[Losses()])
+        >>> results = tune.Tuner(lambda config: {"loss": 0.5}, run_config=config).fit()
+        >>> seen
+        [0.5]
     """
 
     def setup(
@@ -24,7 +41,14 @@ class Callback:
         total_num_samples: int | None = None,
         **info: Any,
     ) -> None:
-        """Once, before the first trial. `total_num_samples` includes the grid."""
+        """Called once, before the first trial.
+
+        Args:
+            stop: The `stop` of the `RunConfig`.
+            num_samples: The `num_samples` of the `TuneConfig`.
+            total_num_samples: The number of trials that are planned, grids included, or None if there is no
+                end.
+        """
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         """The driver begins a turn."""
@@ -64,8 +88,12 @@ class Callback:
         """The run is over."""
 
     def get_state(self) -> dict[str, Any] | None:
-        """What `set_state` should get after a restore."""
+        """Returns what to store with the run for `set_state`, or None."""
         return None
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Takes back what `get_state` gave."""
+        """Called on a restore, after `setup`.
+
+        Args:
+            state: What `get_state` last returned.
+        """

@@ -21,14 +21,25 @@ if TYPE_CHECKING:
 
 @dataclass
 class TuneConfig:
-    """What to search for, and how.
+    """What a sweep optimises, and how it searches.
 
     Args:
+        mode: "min" or "max": which way `metric` is better.
+        metric: The result key that ranks trials, such as "loss" or "eval/acc". Every report must have it.
+        search_alg: A `Searcher`, or its name, such as "auto". The default is grid and random search.
+        scheduler: A `TrialScheduler`, or its name, such as "auto". By default no trial is stopped early.
         num_samples: How often to sample the space, or to run its whole grid. -1 has no end.
+        max_concurrent_trials: The most trials that run at once. By default, all that fit.
         time_budget_s: Ends the sweep after this long, counted over all of its restores.
         reuse_actors: Runs trial after trial in the same process, rather than each in a fresh one.
+        trial_name_creator: Gives a trial's name, from its `Trial`.
+        trial_dirname_creator: Gives the name of a trial's folder, from its `Trial`.
+        chdir_to_trial_dir: Refused. To stay in the launch folder, set `RAY_CHDIR_TO_TRIAL_DIR=0`.
         seed: Gives the same configs on every run, and seeds each trial's `random`, NumPy and torch.
         trial_timeout_s: An attempt that runs longer is killed, and counts as a failure.
+
+    Example:
+        >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, search_alg="auto", seed=0)
     """
 
     mode: str | None = None
@@ -77,13 +88,17 @@ class CheckpointConfig:
     Args:
         num_to_keep: For each trial: the best by score, or else the newest. Its latest stays too, and so do
             its best by the run's metric, and its last from before a metric went to NaN.
+        checkpoint_score_attribute: The metric that ranks a trial's checkpoints.
         checkpoint_score_order: "min" or "max". Unless it is set, the run's mode. For another attribute than
-            the run's metric, its name comes first: "val_loss" is minimised, and "accuracy" maximised. If
-            the name doesn't say, the checkpoint at the other extreme stays too.
+            the run's metric, its name comes first: "val_loss" is minimised, and "accuracy" maximised. If the
+            name doesn't say, the checkpoint at the other extreme stays too.
         checkpoint_frequency: A class trainable saves every so many iterations.
         checkpoint_at_end: A class trainable saves when it ends. By default it does.
-        keep_best_trials: Across the run, only so many finished trials keep their checkpoints. With a
-            score attribute, the best checkpoints of as many trials stay too.
+        keep_best_trials: Across the run, only so many finished trials keep their checkpoints. With a score
+            attribute, the best checkpoints of as many trials stay too.
+
+    Example:
+        >>> best_two = tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="val_loss")
     """
 
     num_to_keep: int | None = None
@@ -107,7 +122,15 @@ class CheckpointConfig:
 
 @dataclass
 class FailureConfig:
-    """`max_failures` retries each trial from its latest checkpoint. `fail_fast` ends the run at an error."""
+    """What happens when a trial fails.
+
+    Args:
+        max_failures: How often each trial is retried from its latest checkpoint. -1 is no limit.
+        fail_fast: True ends the sweep at the first failure, and "raise" raises that failure.
+
+    Example:
+        >>> config = tune.RunConfig(failure_config=tune.FailureConfig(max_failures=2))
+    """
 
     max_failures: int = 0
     fail_fast: bool | str = False
@@ -122,10 +145,13 @@ class FailureConfig:
 
 @dataclass
 class SyncConfig:
-    """With remote storage, `sync_artifacts` also uploads what trials write in their working folders.
+    """Whether the files that trials write in their working folders are uploaded to remote storage.
 
-    That happens with the first report after each `sync_period` seconds, with each checkpoint unless
-    `sync_artifacts_on_checkpoint` is off, and at the end, which may take `sync_timeout` seconds.
+    Args:
+        sync_period: They are uploaded with the first report after this many seconds.
+        sync_timeout: The seconds that the upload at a trial's end may take.
+        sync_artifacts: Turns the uploads on.
+        sync_artifacts_on_checkpoint: They are also uploaded with each checkpoint.
     """
 
     sync_period: int = 300
@@ -142,7 +168,25 @@ class SyncConfig:
 
 @dataclass
 class RunConfig:
-    """Where a sweep is stored, when its trials stop, and what it shows."""
+    """Where a sweep is stored, when its trials stop, and what it shows.
+
+    Args:
+        name: The run's folder in `storage_path`. By default, the trainable's name and the time.
+        storage_path: A folder or a URI. The default is `RAY_STORAGE`, or else `~/ray_results`.
+        storage_filesystem: A pyarrow or fsspec filesystem that `storage_path` is on.
+        failure_config: Whether failed trials are retried.
+        checkpoint_config: Which checkpoints are made and kept.
+        sync_config: Whether trials' own files are uploaded to remote storage.
+        verbose: How much progress is printed, from 0 to 3. The default is 2.
+        stop: A dict of values that end a trial, a function of `(trial_id, result)`, or a `Stopper`.
+        callbacks: `Callback` instances, which are called as trials start, report and end.
+        progress_reporter: Prints progress in place of the built-in display.
+        log_to_file: True writes `stdout` and `stderr` in each trial's folder. Or one or two file names.
+        local_dir: Refused. Use `storage_path`.
+
+    Example:
+        >>> config = tune.RunConfig(name="first", storage_path="runs", stop={"training_iteration": 10})
+    """
 
     name: str | None = None
     storage_path: str | os.PathLike[str] | None = None
@@ -177,7 +221,7 @@ class RunConfig:
 
 
 def check_again(tune_config: TuneConfig, run_config: RunConfig) -> None:
-    """A config's fields may have been assigned to since it was made."""
+    """Repeats the configs' checks, since their fields may have been assigned to since they were made."""
     tune_config.__post_init__()
     run_config.__post_init__()
     for part in (run_config.failure_config, run_config.checkpoint_config, run_config.sync_config):
@@ -186,7 +230,7 @@ def check_again(tune_config: TuneConfig, run_config: RunConfig) -> None:
 
 
 def _check_flags(config: object, *names: str) -> None:
-    """Text such as "false" would count as true."""
+    """Refuses anything but a boolean or None, since text such as "false" would count as true."""
     for name in names:
         if getattr(config, name) is not None:
             check_choice(name, getattr(config, name), (True, False))
@@ -213,7 +257,13 @@ def _as_tune_class(config: Any, kind: type[Any], name: str) -> Any:
 
 @dataclass
 class ResumeConfig:
-    """What a restore does with the trials of each kind."""
+    """What a restore does with each kind of trial: "resume" from its checkpoint, "restart" or "skip".
+
+    Args:
+        finished: For trials that ended without an error.
+        unfinished: For trials that were waiting, running or paused.
+        errored: For trials that failed.
+    """
 
     class ResumeType(str, enum.Enum):
         RESUME = "resume"

@@ -12,7 +12,13 @@ _TRAINABLES: dict[str, Any] = {}
 
 
 def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
-    """Lets a `Tuner` in this process take `name` in place of the trainable."""
+    """Lets a `Tuner` in this process take `name` in place of the trainable.
+
+    Args:
+        name: The name, which replaces any earlier registration of it.
+        trainable: A function of the config, or a `Trainable` subclass.
+        warn: Accepted for Ray's scripts. Nothing here warns.
+    """
     if not callable(trainable):
         raise TypeError(
             f"register_trainable got {trainable!r}. Give a function or a tune.Trainable subclass."

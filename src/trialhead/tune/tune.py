@@ -77,11 +77,45 @@ def run(
     chdir_to_trial_dir: bool | None = None,
     local_dir: None = None,
 ) -> ExperimentAnalysis:
-    """Runs a sweep, and raises `TuneError` if a trial failed. The arguments are those of `Tuner`'s configs.
+    """Runs a sweep, and raises `TuneError` if a trial failed. New code should use `Tuner`.
 
     Args:
+        run_or_experiment: A trainable, its registered name, or an `Experiment`.
+        name: The run's folder in `storage_path`. By default, the trainable's name and the time.
+        metric: The result key that ranks trials, such as "loss" or "eval/acc". Every report must have it.
+        mode: "min" or "max": which way `metric` is better.
+        stop: A dict of values that end a trial, a function of `(trial_id, result)`, or a `Stopper`.
+        time_budget_s: Ends the sweep after this long, counted over all of its restores.
+        config: The search space, as `Tuner`'s `param_space`.
+        resources_per_trial: What each trial needs, as for `with_resources`.
+        num_samples: How often to sample the space, or to run its whole grid. -1 has no end.
+        storage_path: A folder or a URI. The default is `RAY_STORAGE`, or else `~/ray_results`.
+        storage_filesystem: A pyarrow or fsspec filesystem that `storage_path` is on.
+        search_alg: A `Searcher`, or its name, such as "auto". The default is grid and random search.
+        scheduler: A `TrialScheduler`, or its name, such as "auto". By default no trial is stopped early.
+        checkpoint_config: Which checkpoints are made and kept.
+        verbose: How much progress is printed, from 0 to 3. The default is 2.
+        progress_reporter: Prints progress in place of the built-in display.
+        log_to_file: True writes `stdout` and `stderr` in each trial's folder. Or one or two file names.
+        trial_name_creator: Gives a trial's name, from its `Trial`.
+        trial_dirname_creator: Gives the name of a trial's folder, from its `Trial`.
+        sync_config: Whether trials' own files are uploaded to remote storage.
+        export_formats: Refused. Export from `save_checkpoint`, or from the best checkpoint.
+        max_failures: How often each trial is retried. -1 is no limit.
+        fail_fast: True ends the sweep at the first failure, and "raise" raises that failure.
         restore: A checkpoint that each trial starts from.
         resume: True goes on with the run of this name. "AUTO" does so if there is one.
+        resume_config: Which of that run's trials go on, start over or are skipped.
+        reuse_actors: Runs trial after trial in the same process, rather than each in a fresh one.
+        raise_on_failed_trial: False returns the results even if trials failed.
+        callbacks: `Callback` instances, which are called as trials start, report and end.
+        max_concurrent_trials: The most trials that run at once. By default, all that fit.
+        keep_checkpoints_num: Sets `CheckpointConfig.num_to_keep`.
+        checkpoint_score_attr: The metric that ranks checkpoints. "min-loss" keeps the lowest "loss".
+        checkpoint_freq: A class trainable saves every so many iterations.
+        checkpoint_at_end: A class trainable saves when it ends.
+        chdir_to_trial_dir: Refused. To stay in the launch folder, set `RAY_CHDIR_TO_TRIAL_DIR=0`.
+        local_dir: Refused. Use `storage_path`.
     """
     arguments = dict(locals())
     from trialhead.tune.analysis import ExperimentAnalysis
@@ -148,7 +182,20 @@ def run_experiments(
     concurrent: bool = True,
     callbacks: Sequence[Any] | None = None,
 ) -> list[Trial]:
-    """Runs each `Experiment` in turn, or each entry of a dict by name, with a copy of the scheduler."""
+    """Runs several sweeps one after another, and returns all of their trials.
+
+    Args:
+        experiments: An `Experiment`, a list of them, or a dict of their arguments by name.
+        scheduler: A `TrialScheduler`, of which each sweep gets a copy.
+        verbose: How much progress is printed, from 0 to 3. The default is 2.
+        progress_reporter: Prints progress in place of the built-in display.
+        resume: True goes on with the run of this name. "AUTO" does so if there is one.
+        resume_config: Which of that run's trials go on, start over or are skipped.
+        reuse_actors: Runs trial after trial in the same process, rather than each in a fresh one.
+        raise_on_failed_trial: False returns the results even if trials failed.
+        concurrent: True only warns that the sweeps don't run at once.
+        callbacks: `Callback` instances, which are called as trials start, report and end.
+    """
     shared = {key: value for key, value in locals().items() if key not in ("experiments", "concurrent")}
     from trialhead.tune.experiment import Experiment
 

@@ -18,14 +18,20 @@ if TYPE_CHECKING:
 class Tuner:
     """Runs a trainable once for each config from `param_space`, each time in a fresh process.
 
-    >>> def objective(config):
-    ...     return {"loss": (config["x"] - 2) ** 2}
-    >>> tuner = Tuner(
-    ...     objective,
-    ...     param_space={"x": tune.uniform(-5, 5)},
-    ...     tune_config=TuneConfig(metric="loss", mode="min", num_samples=50),
-    ... )
-    >>> best = tuner.fit().get_best_result()
+    Args:
+        trainable: A function of the config, a `Trainable` subclass, or the name that one is registered as.
+        param_space: The config, with domains such as `tune.uniform` in place of the values to search.
+        tune_config: What to optimise, and how to search.
+        run_config: Where the sweep is stored, when its trials stop, and what it shows.
+
+    Example:
+        >>> results = tune.Tuner(
+        ...     lambda config: {"loss": (config["x"] - 2) ** 2},
+        ...     param_space={"x": tune.grid_search([1, 2, 3])},
+        ...     tune_config=tune.TuneConfig(metric="loss", mode="min"),
+        ... ).fit()
+        >>> results.get_best_result().config
+        {'x': 2}
     """
 
     def __init__(
@@ -67,13 +73,24 @@ class Tuner:
         It loads the run's pickles, so restore only runs that you trust.
 
         Args:
-            path: Where a name was used again, this is its newest sweep, and `path/sweep-1` its first.
+            path: The run's folder or URI. Under a reused name, `path/sweep-1` is the first sweep.
+            trainable: The one that the run began with. It is not stored.
+            resume_unfinished: False ends unfinished trials as they are.
             resume_errored: Runs failed trials again, from their last checkpoints.
             restart_errored: Runs failed trials again, from the start.
             param_space: Hands back the secrets and objects that were not stored. Further trials use it.
+            storage_filesystem: A pyarrow or fsspec filesystem that `path` is on.
             num_samples: Extends the run to this many samples in all.
             tune_config: Replaces the stored one, and so hands back plug-ins that could not be stored.
-            run_config: Likewise. The run stays at `path`, whatever name and storage this has.
+            run_config: Replaces the stored one. The run stays at `path`, whatever this names.
+
+        Example:
+            >>> def objective(config):
+            ...     return {"loss": 1.0}
+            >>> first = tune.Tuner(objective).fit()
+            >>> extended = tune.Tuner.restore(first.experiment_path, objective, num_samples=2).fit()
+            >>> len(extended)
+            2
         """
         if resume_errored and restart_errored:
             raise ValueError("resume_errored and restart_errored are both True. Choose one.")
@@ -90,7 +107,12 @@ class Tuner:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
-        """Whether there is a run at `path`."""
+        """Whether there is a run at `path`.
+
+        Args:
+            path: A run's folder or URI.
+            storage_filesystem: A pyarrow or fsspec filesystem that `path` is on.
+        """
         from trialhead._history.sweeps import locate_sweep, read_each_sweep
         from trialhead._journal import is_run
         from trialhead._storage import open_storage

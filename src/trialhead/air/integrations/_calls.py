@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
-    """Its function returns False if it had nothing to send, which says nothing of the server."""
+    """One call to a tracker. Its function returns False if it had nothing to send to the server."""
 
     function: Callable[[], Any]
     on_error: Callable[[BaseException], None]

@@ -26,6 +26,8 @@ _RESULTS_ARE_KEPT = "The run's own folder has all results."
 
 
 class TrackerCallback(LoggerCallback):
+    """Calls its tracker on a background thread, and turns that tracker's errors into warnings of the run."""
+
     _tracker: ClassVar[str]
     _drops_own_secret = True  # So a restore needn't be given it again.
     _takes_note = True  # So a sweep sets `_note` to its run's.
@@ -39,6 +41,7 @@ class TrackerCallback(LoggerCallback):
         return state | dict.fromkeys({"_token", "_api_key"}.intersection(state))
 
     def _per_fit_state(self) -> dict[str, Any]:
+        """The attributes that each `fit()` starts afresh, and that are never pickled."""
         errors: dict[str, Any] = {"_note": self._note, "_warnings": deque(), "_failed": Counter()}
         return errors | {"_calls": None, "_secrets": Secrets()}
 
@@ -131,7 +134,7 @@ def describe(error: BaseException) -> str:
 
 
 def warn_of_failed_start(tracker: str, error: Exception, secrets: Secrets) -> NoOpTracker:
-    """A tracker that fails to start must not fail the training. Outside of one, its error is raised."""
+    """Lets training go on without a tracker that failed to start. Outside a run, raises the error."""
     if (active := session.current()) is None or getattr(active.program, "runs_in_caller", False):
         raise error
     message = f"{tracker} failed to start a run, so training goes on without it: {describe(error)}"
@@ -147,7 +150,7 @@ def holds_secret(path: str, secrets: Secrets) -> bool:
 
 
 def copy_without_secrets(path: str, target: str, secrets: Secrets) -> bool:
-    """False, and no copy, unless the file is text: any other would be spoilt by the change."""
+    """Copies a text file with its secrets hidden. For any other file, copies nothing and returns False."""
     try:
         with open(path, encoding="utf-8", newline="") as file:
             text = file.read()

@@ -182,7 +182,7 @@ class MLflowLoggerCallback(TrackerCallback):
             run.params = {}
 
     def _send(self, run: _Run) -> bool:
-        """All that has piled up goes in one call, so a slow server catches up."""
+        """Sends all unsent metrics in one call, so that a slow server catches up."""
         from mlflow.entities import Metric
 
         if run.id is None or not run.unsent:
@@ -196,7 +196,7 @@ class MLflowLoggerCallback(TrackerCallback):
         return True
 
     def _catch_up(self, run: _Run, params: dict[str, str]) -> bool:
-        """A server that was away gets what it missed."""
+        """Sends again whatever failed earlier: the run itself, its metrics and its params."""
         run.params |= params
         lacks = bool(run.id is None or run.params or run.unsent or run.refused)
         if run.id is None:
@@ -247,11 +247,22 @@ def setup_mlflow(
     tags: Mapping[str, Any] | None = None,
     rank_zero_only: bool = True,
 ) -> Any:
-    """Start an MLflow run inside a trial or training loop, log `config`, and return the `mlflow` module.
+    """Starts an MLflow run inside a trial or training loop, and returns the `mlflow` module.
 
-    Without an experiment, one named after the run is used, and made if need be. With `rank_zero_only`, the
-    other ranks get an object that takes every call and logs nothing. So does a trial whose run MLflow fails
-    to start, with a warning. The config's secrets are hidden.
+    If MLflow fails to start the run, it warns, and returns an object that takes every call and logs nothing.
+
+    Args:
+        config: Logged as params, with its secrets hidden.
+        tracking_uri: Where MLflow keeps its runs: an absolute path or a server.
+        registry_uri: MLflow's model registry.
+        experiment_id: An experiment that exists. It wins over `experiment_name`.
+        experiment_name: By default MLflow's variables decide, or else the run's name is used.
+        tracking_token: Sets `MLFLOW_TRACKING_TOKEN`.
+        artifact_location: Where a new experiment keeps its artifacts.
+        run_name: The MLflow run's name. The default is the trial's.
+        create_experiment_if_not_exists: Makes a missing `experiment_name`, rather than raising.
+        tags: Set on the MLflow run.
+        rank_zero_only: The other ranks get the object that logs nothing.
     """
     require("setup_mlflow", "mlflow")
     launch = current_launch()

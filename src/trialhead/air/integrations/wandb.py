@@ -57,6 +57,8 @@ class WandbLoggerCallback(TrackerCallback):
         upload_checkpoints: Upload each checkpoint as an artifact.
         save_checkpoints: The old name of `upload_checkpoints`.
         upload_timeout: Seconds to wait for W&B when the run ends.
+        video_kwargs: Refused. Log media in the trial, after `setup_wandb`.
+        image_kwargs: Refused, as `video_kwargs` is.
         kwargs: Passed to `wandb.init`.
     """
 
@@ -180,11 +182,17 @@ def setup_wandb(
     rank_zero_only: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Start a W&B run inside a trial or training loop, and return it. `kwargs` go to `wandb.init`.
+    """Starts a W&B run inside a trial or training loop, and returns it.
 
-    It is named after the trial, in a group named after the run. With `rank_zero_only`, the other ranks get
-    an object that takes every call and logs nothing. So does a trial whose run W&B fails to start, with a
-    warning. The config's secrets are hidden.
+    It is named after the trial, in a group named after the run. If W&B fails to start it, this warns, and
+    returns an object that takes every call and logs nothing.
+
+    Args:
+        config: The W&B run's config, with its secrets hidden.
+        api_key: Sets `WANDB_API_KEY`.
+        api_key_file: A file that holds the API key.
+        rank_zero_only: The other ranks get the object that logs nothing.
+        kwargs: Passed to `wandb.init`.
     """
     require("setup_wandb", "wandb")
     launch = current_launch()

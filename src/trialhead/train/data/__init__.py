@@ -1,4 +1,4 @@
-"""Deals a trainer's `datasets` out to its workers."""
+"""Splits a trainer's `datasets` among its workers."""
 
 from trialhead.train.data.config import DataConfig
 from trialhead.train.data.shard import Batches, DatasetShard

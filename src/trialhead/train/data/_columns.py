@@ -19,7 +19,7 @@ _EXACT_IN_FLOAT = 2**53
 
 
 def is_a(data: Any, module: str, kind: str) -> bool:
-    """Without importing the module."""
+    """Whether `data` is an instance of that module's class. The module is not imported."""
     return isinstance(data, getattr(sys.modules.get(module), kind, ()))
 
 
@@ -47,7 +47,7 @@ def column_of(values: Any) -> Column:
 
 
 def _unchanged(array: Column, values: Any) -> Column:
-    """NumPy's own `array` of the values if it has them all as they are, or else one that has."""
+    """Returns `array` if NumPy changed none of `values` in making it, or else an array that changes none."""
     kind = array.dtype.kind
     if kind in "biuO" or hasattr(values, "dtype") or (kind in "fc" and not _is_large(array)):
         return _stacked(array)
@@ -111,7 +111,7 @@ def arrow_to_numpy(column: Any) -> Column:
 
 
 def would_round(array: Any) -> bool:
-    """Arrow makes floats of integers that have a missing one among them, at any depth."""
+    """Whether Arrow would round large integers, at any depth, by making floats of a column with a null."""
     import pyarrow as pa
 
     if isinstance(array, pa.ChunkedArray):

@@ -20,7 +20,9 @@ class DataConfig:
     """Which of the trainer's `datasets` are split among the workers. Each worker gets the others whole.
 
     Args:
-        enable_shard_locality: Either value holds: a worker always reads its rows from its own node.
+        datasets_to_split: Their names, or "all".
+        execution_options: Refused. Set them on the Ray Data set itself.
+        enable_shard_locality: Has no effect: a worker always reads its rows from its own node.
     """
 
     datasets_to_split: Literal["all"] | list[str] = "all"
@@ -48,7 +50,7 @@ class DataConfig:
 
 @dataclass
 class PreparedDatasets:
-    """Whole, since the number of workers may differ from one attempt to the next."""
+    """The data sets as every worker is sent them: unsplit, since each attempt may have other workers."""
 
     tables: dict[str, Table]
     split: frozenset[str]

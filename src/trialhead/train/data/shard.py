@@ -48,14 +48,14 @@ class DatasetShard:
         local_shuffle_buffer_size: int | None = None,
         local_shuffle_seed: int | None = None,
     ) -> Batches:
-        """Dicts of NumPy arrays, or with `batch_format`, "pandas" frames or "pyarrow" tables.
-
-        Every rank gets equally many batches, though its shard may have a row less than another's.
+        """Returns the shard in batches. Every rank gets equally many, even if it has a row less.
 
         Args:
             prefetch_batches: How many batches a thread prepares ahead.
-            batch_size: None gives the whole shard as one batch.
-            local_shuffle_buffer_size: The least number of rows to mix. Any size mixes the whole shard.
+            batch_size: The rows in a batch. None gives the whole shard as one.
+            batch_format: "numpy" for dicts of arrays, "pandas" for frames, or "pyarrow" for tables.
+            drop_last: Leaves out a last batch that is smaller than the others.
+            local_shuffle_buffer_size: Any size shuffles the whole shard on each pass.
             local_shuffle_seed: Gives the same order on every pass. Without it, each pass has a new order.
         """
         check_choice("batch_format", batch_format, _FORMATS)
@@ -92,11 +92,18 @@ class DatasetShard:
         local_shuffle_seed: int | None = None,
         pin_memory: bool = False,
     ) -> Batches:
-        """Dicts of tensors on the worker's device.
+        """Returns the shard in batches, as `iter_batches` does, each a dict of tensors.
 
         Args:
+            prefetch_batches: How many batches a thread prepares ahead.
+            batch_size: The rows in a batch. None gives the whole shard as one.
             dtypes: One torch type for all columns, or a dict of them by column.
+            device: Where the tensors go. "auto" is the worker's own device.
             collate_fn: Makes the batch in our place, from a dict of NumPy arrays. Its tensors are moved.
+            drop_last: Leaves out a last batch that is smaller than the others.
+            local_shuffle_buffer_size: Any size shuffles the whole shard on each pass.
+            local_shuffle_seed: Gives the same order on every pass. Without it, each pass has a new order.
+            pin_memory: Pins the tensors, so that they are copied to a GPU without waiting.
         """
         from trialhead.train.data._tensors import collator
 
@@ -112,6 +119,7 @@ class DatasetShard:
         return replace(batches, _finish=collator(dtypes, device, collate_fn, pin_memory))
 
     def iter_rows(self) -> Iterator[dict[str, Any]]:
+        """Yields each row as a dict."""
         return self._each_of(self._rows)
 
     def _each_of(self, rows: range) -> Iterator[dict[str, Any]]:
@@ -122,18 +130,25 @@ class DatasetShard:
                 yield dict(zip(batch, values, strict=True))
 
     def materialize(self) -> DatasetShard:
-        """The shard itself, since its rows are at hand already."""
+        """Returns the shard itself, since its rows are already loaded."""
         return self
 
     def to_pandas(self, limit: int | None = None) -> Any:
+        """Returns all of the shard's rows as a frame.
+
+        Args:
+            limit: Raises if the shard has more rows than this.
+        """
         if limit is not None and self.count() > limit:
             raise ValueError(f"The shard has {self.count()} rows, more than limit={limit}. Raise the limit.")
         return self._pick(self._rows).to_pandas()
 
     def count(self) -> int:
+        """The number of rows in this shard."""
         return len(self._rows)
 
     def columns(self) -> list[str]:
+        """The names of the columns."""
         return list(self._pick(self._rows[:1]).to_numpy())
 
     def schema(self) -> Any:
@@ -141,9 +156,15 @@ class DatasetShard:
         return self._pick(self._rows[:1]).to_arrow().schema
 
     def take(self, limit: int = 20) -> list[dict[str, Any]]:
+        """Returns the first rows, as dicts.
+
+        Args:
+            limit: The most rows.
+        """
         return list(self._each_of(self._rows[: check_count("limit", limit, least=0)]))
 
     def take_all(self) -> list[dict[str, Any]]:
+        """Returns all of the shard's rows, as dicts."""
         return list(self.iter_rows())
 
     def _pick(self, rows: range) -> Picked:
@@ -152,7 +173,7 @@ class DatasetShard:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batches:
-    """Each loop over it is one pass over the shard. Its length is the number of batches."""
+    """A shard's batches. Each loop over it is one pass, and its length is the number of batches."""
 
     _table: Table
     _rows: range

@@ -1,4 +1,4 @@
-"""Holds a gang's ranks to one LightGBM model, and to one score for it."""
+"""Checks that a gang's ranks fit one LightGBM model together, and combines their scores."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _check_parallel(params: dict[str, Any]) -> None:
 
 
 def _check_bins(session: Session, booster: Any) -> None:
-    """LightGBM adds up the ranks' histograms, and takes it on trust that their bins are the same."""
+    """Refuses ranks whose bins differ: LightGBM would add up their histograms without checking."""
     data = booster.train_set
     ranges = booster.dump_model(num_iteration=1)["feature_infos"]
     counts = [data.feature_num_bin(feature) for feature in range(data.num_feature())]
@@ -65,7 +65,7 @@ def _check_bins(session: Session, booster: Any) -> None:
 
 
 def combine_scores(booster: Any, results: list[Any]) -> None:
-    """LightGBM scores only this rank's rows. In place, so that early stopping decides alike on all ranks."""
+    """Replaces this rank's scores with those of all rows, in place, so that all ranks stop early alike."""
     if (session := _shared.get(booster)) is None:
         return
     sets = dict(zip(booster.name_valid_sets, booster.valid_sets, strict=True))

@@ -19,6 +19,7 @@ class RayTrainReportCallback(RoundReporter):
 
     Args:
         metrics: Which to report. A dict maps your names to LightGBM's.
+        filename: The model's name in the checkpoint.
         frequency: Saves the model every so many rounds. 0 means never.
         checkpoint_at_end: Saves the model of the last round, or the best one if training stops early.
         results_postprocessing_fn: Changes the metrics before they are reported.
@@ -38,12 +39,23 @@ class RayTrainReportCallback(RoundReporter):
 
     @classmethod
     def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> lightgbm.Booster:
+        """Loads a saved model.
+
+        Args:
+            checkpoint: A checkpoint that this callback reported.
+            filename: The model's name in the checkpoint.
+        """
         import lightgbm
 
         with model_file(checkpoint, filename) as path:
             return lightgbm.Booster(model_file=path)
 
     def __call__(self, env: Any) -> None:
+        """Reports one round.
+
+        Args:
+            env: What LightGBM passes to its callbacks.
+        """
         if env.iteration == env.begin_iteration:
             self._begin()
         combine_scores(env.model, env.evaluation_result_list)

@@ -20,6 +20,8 @@ _network: tuple[dict[str, Any], socket.socket] | None = None
 
 @dataclass
 class LightGBMConfig(BackendConfig):
+    """Reserves a port on each worker for LightGBM. The loop gets them from `get_network_params`."""
+
     def _preloads(self) -> tuple[str, ...]:
         return ("lightgbm", "trialhead.train.lightgbm")
 
@@ -41,7 +43,7 @@ class LightGBMConfig(BackendConfig):
 
 
 def get_network_params() -> dict[str, Any]:
-    """Add these to LightGBM's parameters, with a `tree_learner` such as "data_parallel"."""
+    """Returns the workers' addresses. Add them to LightGBM's parameters, with a parallel `tree_learner`."""
     if _network is None:
         warnings.warn("get_network_params is empty outside the workers of a LightGBMTrainer.", stacklevel=2)
         return {}

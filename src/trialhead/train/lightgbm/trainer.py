@@ -16,7 +16,33 @@ class LightGBMCheckpoint(UnsupportedCheckpoint):
 
 
 class LightGBMTrainer(DataParallelTrainer):
-    """A `DataParallelTrainer` whose workers fit one LightGBM model, given `get_network_params()`."""
+    """A `DataParallelTrainer` whose workers fit one LightGBM model, given `get_network_params()`.
+
+    Args:
+        train_loop_per_worker: The function that every worker runs. It takes the config, or nothing.
+        train_loop_config: Passed to that function.
+        lightgbm_config: Has no settings.
+        scaling_config: How many workers, and what each gets.
+        run_config: Where the run is stored, and how it is retried. The same name resumes it.
+        datasets: By name. Each worker reads its part with `train.get_dataset_shard(name)`.
+        dataset_config: A `DataConfig`: which data sets are split among the workers.
+        validation_config: A function that scores checkpoints in a process of its own.
+        metadata: Refused. Pass values in the config.
+        resume_from_checkpoint: Refused. Use the run's name again, or pass a checkpoint in the config.
+        label_column: Refused. Pick the label in the loop.
+        params: Refused. Pass them to the library in the loop.
+        num_boost_round: Refused. Pass it to the library in the loop.
+
+    Example:
+        >>> import lightgbm
+        >>> def loop():
+        ...     rows = train.get_dataset_shard("train").to_pandas()
+        ...     params = {"tree_learner": "data_parallel", **train.lightgbm.get_network_params()}
+        ...     callbacks = [train.lightgbm.RayTrainReportCallback()]
+        ...     lightgbm.train(params, lightgbm.Dataset(rows[["x"]], rows["y"]), 2, callbacks=callbacks)
+        >>> datasets = {"train": {"x": [0, 1], "y": [0, 2]}}
+        >>> result = train.lightgbm.LightGBMTrainer(loop, datasets=datasets).fit()
+    """
 
     def __init__(
         self,
@@ -54,11 +80,16 @@ class LightGBMTrainer(DataParallelTrainer):
 
     @classmethod
     def get_model(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused. Call `RayTrainReportCallback.get_model`."""
         raise DeprecationWarning("Train V2 has no such method. Call RayTrainReportCallback.get_model.")
 
 
 def normalize_pandas_for_lightgbm(df: Any) -> Any:
-    """Gives Arrow-backed numbers and booleans, which LightGBM refuses, the nullable types of pandas."""
+    """Gives Arrow-backed numbers and booleans, which LightGBM refuses, the nullable types of pandas.
+
+    Args:
+        df: A pandas frame, which is left as it is.
+    """
     import pandas as pd
 
     prefixes = {"i": "Int", "u": "UInt", "f": "Float"}

@@ -14,7 +14,7 @@ from trialhead.train.lightning._library import pl, set_sampler_epoch
 
 
 class ScoreTracker(pl.Callback):
-    """Lightning keeps each logged value until it is logged again, however far training has gone since."""
+    """Tells the current weights' scores from older ones, which Lightning keeps until they are replaced."""
 
     def __init__(self) -> None:
         self._scored: dict[str, torch.Tensor] = {}  # As of the last validation or epoch's end.
@@ -62,7 +62,7 @@ def _last_for(package: str) -> type:
 
 
 class _Last:
-    """Only a `Checkpoint` is called after the module's `on_train_epoch_end`.
+    """Runs an action after all other hooks. Only a `Checkpoint` callback comes after the module's own.
 
     It joins the trainer for one hook, since a lasting one would clash with `enable_checkpointing`.
     """
@@ -101,7 +101,7 @@ def scores_of_all_ranks(trainer: Any, session: Session) -> dict[str, float]:
 
 
 def skip_batches_done(trainer: Any) -> None:
-    """Lightning would read the epoch's first batches again, and never its last."""
+    """After a resume in mid-epoch, skips the batches that were done. Lightning would read them again."""
     loop = trainer.fit_loop
     progress, fetcher = loop.epoch_loop.batch_progress, loop._data_fetcher
     done = progress.current.processed

@@ -18,7 +18,11 @@ from trialhead.train.validation import ValidationTaskConfig
 class RayTrainReportCallback(ScoreTracker):
     """Reports Lightning's checkpoint after each epoch, and after each validation within one.
 
-    With it go `epoch`, `step` and the logged metrics, less those of earlier weights.
+    With it go `epoch`, `step` and the logged metrics, except those that were logged for earlier weights.
+
+    Args:
+        checkpoint_upload_mode: SYNC, the default, or ASYNC, as in `train.report`.
+        validation: Whether the trainer's `ValidationConfig` runs on each checkpoint, as in `train.report`.
     """
 
     CHECKPOINT_NAME = "checkpoint.ckpt"

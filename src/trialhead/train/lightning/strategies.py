@@ -14,6 +14,8 @@ from trialhead.train.torch import get_device
 
 
 class RayLightningEnvironment(LightningEnvironment):
+    """Gives Lightning the run's ranks. Pass an instance in the trainer's `plugins`."""
+
     @property
     def creates_processes_externally(self) -> bool:
         return True
@@ -46,7 +48,7 @@ class _OnWorkers:
         super().setup_environment()  # type: ignore[misc]
 
     def _take_sigterm_back(self) -> None:
-        """Lightning's handler starts a broadcast that the other ranks never join, and saves nothing."""
+        """Puts our SIGTERM handler back. Lightning's starts a broadcast that the other ranks never join."""
         if callable(self._on_sigterm) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
@@ -64,11 +66,11 @@ class _OnWorkers:
 
 
 class RayDDPStrategy(_OnWorkers, pl.strategies.DDPStrategy):
-    """Takes the arguments of Lightning's `DDPStrategy`."""
+    """Lightning's `DDPStrategy`, with the same arguments, on the run's workers."""
 
 
 class RayFSDPStrategy(_OnWorkers, pl.strategies.FSDPStrategy):
-    """Takes the arguments of Lightning's `FSDPStrategy`."""
+    """Lightning's `FSDPStrategy`, with the same arguments, on the run's workers. It needs GPUs."""
 
     def setup_environment(self) -> None:
         if self.root_device.type == "cpu":
@@ -77,11 +79,15 @@ class RayFSDPStrategy(_OnWorkers, pl.strategies.FSDPStrategy):
 
 
 class RayDeepSpeedStrategy(_OnWorkers, pl.strategies.DeepSpeedStrategy):
-    """Takes the arguments of Lightning's `DeepSpeedStrategy`."""
+    """Lightning's `DeepSpeedStrategy`, with the same arguments, on the run's workers."""
 
 
 def prepare_trainer(trainer: pl.Trainer) -> pl.Trainer:
-    """Checks that the trainer will use the run's workers rather than start processes of its own."""
+    """Returns the trainer, after checking that it will use the run's workers and start none of its own.
+
+    Args:
+        trainer: A Lightning trainer with one of this module's strategies, and `RayLightningEnvironment`.
+    """
     if not isinstance(trainer.strategy, (RayDDPStrategy, RayFSDPStrategy, RayDeepSpeedStrategy)):
         raise RuntimeError(
             f"The trainer's strategy is {type(trainer.strategy).__name__}. Give it "

@@ -14,7 +14,7 @@ _last_sent: dict[tuple[str, int], str] = {}
 
 
 class Mailbox:
-    """A rank's nth mailbox of a name is joined to the other ranks' nth of that name."""
+    """A named channel from rank 0 to the others. Each rank's nth mailbox of a name is the same channel."""
 
     def __init__(self, name: str) -> None:
         self._name = f"trialhead/{name}/{_count(f'trialhead/{name}/opened')}"
@@ -36,7 +36,7 @@ class Mailbox:
 
 @contextlib.contextmanager
 def waiting_for_readers(rank: int) -> Iterator[None]:
-    """The store ends with rank 0, which therefore stays until its messages are read or their readers end."""
+    """Keeps rank 0, and so the store, alive until its messages are read or their readers have ended."""
     store = _store()
     _last_sent.clear()
     try:

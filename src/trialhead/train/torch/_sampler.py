@@ -63,7 +63,7 @@ class _Sampler(data.DistributedSampler[Any]):
         return self._share.epochs.epoch if name == "epoch" else getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """So that new `weights`, say, reach the sampler that draws."""
+        """Sets the user's sampler's attributes, such as `weights`, on that sampler."""
         is_theirs = "shuffle" in vars(self) and name != "sampler" and hasattr(self._original, name)
         setattr(self._original, name, value) if is_theirs else super().__setattr__(name, value)
 
@@ -117,7 +117,7 @@ class _Epochs:
 
 
 class _Pass:
-    """Begins at its first `next`, since a loader with workers makes an iterator that it never uses."""
+    """One pass over the sampler. It begins at its first `next`, since a loader may never use an iterator."""
 
     def __init__(self, begin: Callable[[_Pass], Iterator[Any]], peek_calls: int) -> None:
         self._begin, self._peek_calls = begin, peek_calls
@@ -143,7 +143,7 @@ class _Pass:
 
 
 class _Share:
-    """Every rank draws, which keeps equally seeded generators in step, and rank 0's order counts."""
+    """One rank's part of rank 0's order. Every rank draws an order, to keep their generators alike."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.world_size = self.session.launch.ranks.world_size
@@ -178,7 +178,7 @@ class _Share:
         return active_session("torch.prepare_data_loader")
 
     def begin_pass(self) -> _Pass:
-        """A look at one batch, which rank 0 may take alone, leaves its order to the loop that follows."""
+        """Starts a pass. After a look at one batch, which rank 0 may take alone, it reuses that order."""
         last = self._last
 
         def begin(new: _Pass) -> Iterator[Any]:
@@ -264,5 +264,5 @@ def _splits(sampler: Any, world_size: int) -> bool:
 
 
 def _plain(index: Any) -> Any:
-    """An element of a tensor would be pickled with all of that tensor."""
+    """A tensor index as a number, since an element of a tensor would be pickled with all of the tensor."""
     return index.tolist() if isinstance(index, torch.Tensor) else index

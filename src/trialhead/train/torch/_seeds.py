@@ -18,7 +18,7 @@ _untouched: set[int] = set()
 
 
 def mark_unseeded() -> None:
-    """A worker's own seeds differ in each attempt, so they must be told from the user's.
+    """Marks the generators as not seeded by the user, since a worker's own seeds differ in each attempt.
 
     The mark is in torch's seed because a state restored from a checkpoint brings its seed along.
     """

@@ -23,7 +23,13 @@ _TORCHRUN_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 
 @dataclass
 class TorchConfig(BackendConfig):
-    """`backend` is nccl with GPUs and gloo without, unless given. `timeout_s` limits each collective."""
+    """The settings of the workers' torch process group.
+
+    Args:
+        backend: A torch backend. The default is "nccl" with GPUs and "gloo" without.
+        init_method: "env" or "tcp". Either way the ranks meet at a store that rank 0 opens.
+        timeout_s: The longest that a collective may take.
+    """
 
     backend: str | None = None
     init_method: str = "env"
@@ -122,7 +128,7 @@ class TorchConfig(BackendConfig):
 
 
 def _tell_preloaded_libraries(world_rank: int, local_rank: int) -> None:
-    """These read their rank when they are imported, which the template did before there were ranks."""
+    """Sets the rank in libraries that read it on import, which may have been before the worker was forked."""
     for name, rank in (
         ("lightning_utilities.core.rank_zero", world_rank),
         ("torchmetrics.utilities.prints", local_rank),
@@ -132,7 +138,7 @@ def _tell_preloaded_libraries(world_rank: int, local_rank: int) -> None:
 
 
 def _choose_interface(master: str, alone: bool) -> None:
-    """Gloo goes by the host name, which may not resolve, or may be loopback on a cluster's node."""
+    """Tells Gloo its interface. It would go by the host name, which may not resolve, or may be loopback."""
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
     import psutil

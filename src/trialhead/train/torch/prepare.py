@@ -23,7 +23,14 @@ def prepare_model(
     parallel_strategy: str | None = "ddp",
     parallel_strategy_kwargs: Mapping[str, Any] | None = None,
 ) -> torch.nn.Module:
-    """Moves the model to this worker's device and, with two or more workers, wraps it in DDP or FSDP."""
+    """Moves the model to this worker's device and, with two or more workers, wraps it in DDP or FSDP.
+
+    Args:
+        model: The model, with any checkpoint already loaded.
+        move_to_device: False leaves it where it is. Or the device to move it to.
+        parallel_strategy: "ddp", "fsdp", which needs GPUs, or None for no wrapper.
+        parallel_strategy_kwargs: Passed to the wrapper.
+    """
     check_choice("parallel_strategy", parallel_strategy, ("ddp", "fsdp", None))
     device = torch.device(move_to_device) if isinstance(move_to_device, (torch.device, str)) else get_device()
     if move_to_device:
@@ -57,7 +64,9 @@ def prepare_data_loader(
     epoch alone, so a resumed run finds it again.
 
     Args:
+        data_loader: A loader over the whole data set, made alike on every rank.
         add_dist_sampler: False leaves the sampler as it is. An `IterableDataset` has none, and isn't split.
+        move_to_device: False leaves the batches where they are.
         auto_transfer: Copies batches to the GPU without waiting, which helps with `pin_memory=True`.
     """
     session, loader = active_session("torch.prepare_data_loader"), data_loader
@@ -89,7 +98,11 @@ def _on_device(
 
 
 def enable_reproducibility(seed: int = 0) -> None:
-    """Seeds `random`, NumPy and torch, and makes torch use deterministic algorithms."""
+    """Seeds `random`, NumPy and torch, and makes torch use deterministic algorithms.
+
+    Args:
+        seed: The seed of all three.
+    """
     import numpy
 
     random.seed(seed)

@@ -15,7 +15,27 @@ class TorchCheckpoint(UnsupportedCheckpoint):
 
 
 class TorchTrainer(DataParallelTrainer):
-    """A `DataParallelTrainer` whose workers form a torch process group before the loop starts."""
+    """A `DataParallelTrainer` whose workers form a torch process group before the loop starts.
+
+    Args:
+        train_loop_per_worker: The function that every worker runs. It takes the config, or nothing.
+        train_loop_config: Passed to that function.
+        torch_config: The process group's backend and timeout.
+        scaling_config: How many workers, and what each gets.
+        run_config: Where the run is stored, and how it is retried. The same name resumes it.
+        datasets: By name. Each worker reads its part with `train.get_dataset_shard(name)`.
+        dataset_config: A `DataConfig`: which data sets are split among the workers.
+        validation_config: A function that scores checkpoints in a process of its own.
+        metadata: Refused. Pass values in the config.
+        resume_from_checkpoint: Refused. Use the run's name again, or pass a checkpoint in the config.
+
+    Example:
+        >>> import torch
+        >>> def loop():
+        ...     model = train.torch.prepare_model(torch.nn.Linear(3, 1))
+        ...     train.report({"output": model(torch.ones(3)).item()})
+        >>> result = train.torch.TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2)).fit()
+    """
 
     def __init__(
         self,

@@ -16,9 +16,10 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
 
     Args:
         metrics: Which to report. A dict maps your names to XGBoost's.
+        filename: The model's name in the checkpoint.
         frequency: Saves the model every so many rounds. 0 means never.
-        checkpoint_at_end: Saves the model of the last round, or under early stopping the best one, with
-            that round's metrics.
+        checkpoint_at_end: Saves the model of the last round, or under early stopping the best one, with that
+            round's metrics.
         results_postprocessing_fn: Changes the metrics before they are reported.
     """
 
@@ -36,6 +37,12 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
 
     @classmethod
     def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> xgboost.Booster:
+        """Loads a saved model.
+
+        Args:
+            checkpoint: A checkpoint that this callback reported.
+            filename: The model's name in the checkpoint.
+        """
         with model_file(checkpoint, filename) as path:
             return xgboost.Booster(model_file=path)
 

@@ -19,6 +19,12 @@ _trackers: list[Any] = []
 
 @dataclass
 class XGBoostConfig(BackendConfig):
+    """Joins the workers into an XGBoost collective.
+
+    Args:
+        xgboost_communicator: Only "rabit" is supported.
+    """
+
     xgboost_communicator: str = "rabit"
 
     def __post_init__(self) -> None:

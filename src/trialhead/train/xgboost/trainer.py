@@ -16,7 +16,31 @@ class XGBoostCheckpoint(UnsupportedCheckpoint):
 
 
 class XGBoostTrainer(DataParallelTrainer):
-    """A `DataParallelTrainer` whose workers form an XGBoost collective, so `xgboost.train` fits one model."""
+    """A `DataParallelTrainer` whose workers form an XGBoost collective, so `xgboost.train` fits one model.
+
+    Args:
+        train_loop_per_worker: The function that every worker runs. It takes the config, or nothing.
+        train_loop_config: Passed to that function.
+        xgboost_config: How the workers communicate.
+        scaling_config: How many workers, and what each gets.
+        run_config: Where the run is stored, and how it is retried. The same name resumes it.
+        datasets: By name. Each worker reads its part with `train.get_dataset_shard(name)`.
+        dataset_config: A `DataConfig`: which data sets are split among the workers.
+        validation_config: A function that scores checkpoints in a process of its own.
+        metadata: Refused. Pass values in the config.
+        resume_from_checkpoint: Refused. Use the run's name again, or pass a checkpoint in the config.
+        label_column: Refused. Pick the label in the loop.
+        params: Refused. Pass them to the library in the loop.
+        num_boost_round: Refused. Pass it to the library in the loop.
+
+    Example:
+        >>> import xgboost
+        >>> def loop():
+        ...     rows = train.get_dataset_shard("train").to_pandas()
+        ...     data = xgboost.DMatrix(rows[["x"]], rows["y"])
+        ...     xgboost.train({}, data, 2, callbacks=[train.xgboost.RayTrainReportCallback()])
+        >>> result = train.xgboost.XGBoostTrainer(loop, datasets={"train": {"x": [0, 1], "y": [0, 2]}}).fit()
+    """
 
     def __init__(
         self,
@@ -54,4 +78,5 @@ class XGBoostTrainer(DataParallelTrainer):
 
     @classmethod
     def get_model(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused. Call `RayTrainReportCallback.get_model`."""
         raise DeprecationWarning("Train V2 has no such method. Call RayTrainReportCallback.get_model.")

@@ -15,7 +15,12 @@ _ONE_CPU = Request(({"CPU": 1.0},))
 
 
 class PlacementGroupFactory:
-    """The trial runs in the first bundle. The others are held for the workers that it starts."""
+    """The resources of a trial that starts workers. All of its bundles are reserved together.
+
+    Args:
+        bundles: Dicts such as `{"CPU": 1}`. The trial runs in the first, and its workers in the others.
+        strategy: How they lie on a cluster's nodes: "PACK", "SPREAD", "STRICT_PACK" or "STRICT_SPREAD".
+    """
 
     def __init__(self, bundles: Sequence[Mapping[str, Any]], strategy: str = "PACK") -> None:
         if not isinstance(bundles, (list, tuple)) or not bundles:
@@ -30,22 +35,27 @@ class PlacementGroupFactory:
 
     @property
     def bundles(self) -> list[dict[str, float]]:
+        """A copy of the bundles."""
         return [dict(bundle) for bundle in self._request.bundles]
 
     @property
     def strategy(self) -> str:
+        """How the bundles lie on a cluster's nodes."""
         return self._request.strategy
 
     @property
     def required_resources(self) -> dict[str, float]:
+        """The sum of all bundles."""
         return total(self._request.bundles)
 
     @property
     def head_bundle_is_empty(self) -> bool:
+        """Whether the trial's own bundle, the first, asks for nothing."""
         return not self._request.bundles[0]
 
     @property
     def head_cpus(self) -> float:
+        """The CPUs of the first bundle."""
         return self._request.bundles[0].get("CPU", 0.0)
 
     def __eq__(self, other: object) -> bool:
@@ -59,7 +69,7 @@ class PlacementGroupFactory:
 
 
 def request_from(resources: Any, setting: str = "tune.with_resources") -> Request:
-    """No request is 1 CPU, but one that names only a GPU takes no CPU, as in Ray."""
+    """Reads a user's resources. None or `{}` asks for 1 CPU. A dict that names only a GPU asks for no CPU."""
     if isinstance(resources, PlacementGroupFactory):
         return resources._request
     return _ONE_CPU if resources in (None, {}) else Request((read_bundle(resources, setting),))

@@ -26,11 +26,15 @@ _LATER = {"validation_epoch_end": "validation_end", "test_epoch_end": "test_end"
 
 
 class TuneReportCheckpointCallback(ScoreTracker):
-    """Reports the logged metrics, less those of earlier weights, except during Lightning's sanity check.
+    """Reports a Lightning trainer's logged metrics to Tune, each time with a checkpoint.
+
+    Metrics that were logged for earlier weights are left out. Nothing is reported in the sanity check.
 
     Args:
         metrics: Which to report. A dict maps your names to the logged ones.
-        on: One or more of Lightning's hooks, without their `on_`.
+        filename: The name of Lightning's checkpoint in the reported folder.
+        save_checkpoints: False reports only the metrics.
+        on: When to report: one or more of Lightning's hooks, without their `on_`.
     """
 
     def __init__(
@@ -67,7 +71,7 @@ class TuneReportCheckpointCallback(ScoreTracker):
             self._handle(trainer)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, *args: Any) -> None:
-        """The module's hook comes after all callbacks, and may log this step's scores."""
+        """Reports after the module's own hook, which follows all callbacks and may log scores."""
         if "train_batch_end" not in self._on:
             return
         theirs = pl_module.on_train_batch_end
@@ -113,7 +117,12 @@ class TuneReportCheckpointCallback(ScoreTracker):
 
 
 class TuneReportCallback(TuneReportCheckpointCallback):
-    """Reports without checkpoints."""
+    """Reports a Lightning trainer's logged metrics to Tune, without checkpoints.
+
+    Args:
+        metrics: Which to report. A dict maps your names to the logged ones.
+        on: When to report: one or more of Lightning's hooks, without their `on_`.
+    """
 
     def __init__(self, metrics: MetricNames = None, on: str | Sequence[str] = "validation_end") -> None:
         super().__init__(metrics, save_checkpoints=False, on=on)

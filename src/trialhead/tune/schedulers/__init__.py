@@ -57,7 +57,12 @@ _BY_NAME = {
 
 
 def create_scheduler(scheduler: str, **kwargs: Any) -> TrialScheduler:
-    """Build a scheduler from its name, such as "auto" or "hyperband", and its constructor's arguments."""
+    """Makes a scheduler from its name.
+
+    Args:
+        scheduler: A name such as "auto", "asha" or "pbt".
+        kwargs: Passed to its constructor.
+    """
     if not isinstance(scheduler, str) or scheduler.lower() not in _BY_NAME:
         raise ValueError(f"There is no scheduler named {scheduler!r}. Use one of: {', '.join(_BY_NAME)}.")
     module, class_name = _BY_NAME[scheduler.lower()]

@@ -1,4 +1,4 @@
-"""PB2's model: a Gaussian process over score gains, in which old evidence fades."""
+"""PB2's model: a Gaussian process over score gains, in which older intervals count for less."""
 
 from __future__ import annotations
 

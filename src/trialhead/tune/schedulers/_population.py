@@ -40,6 +40,8 @@ class _Exploit:
 
 @dataclass
 class Member:
+    """What the scheduler knows of one live trial."""
+
     turn_time: float = 0.0
     turns: int = 0
     score: float = math.nan  # At its last turn.
@@ -155,10 +157,10 @@ class PopulationScheduler(ScoringScheduler):
         raise NotImplementedError
 
     def _on_turn(self, trial: Trial, time: float, score: float) -> None:
-        """For subclasses that learn from each interval."""
+        """For subclasses: a trial has ended an interval with this score."""
 
     def _on_clone(self, trial: Trial, donor: Trial) -> None:
-        """For subclasses that learn from each interval."""
+        """For subclasses: a trial was replaced with a copy of the donor."""
 
     def _population(self, controller: TuneController) -> list[Trial]:
         return [trial for trial in controller.get_live_trials() if trial.trial_id in self._members]
@@ -264,7 +266,7 @@ class PopulationScheduler(ScoringScheduler):
         donor_iteration: int,
         config: Config | None,
     ) -> None:
-        """A trial's policy file holds the history of its weights, so it starts with the donor's."""
+        """Logs the change. A trial's policy file follows its weights, so it inherits the donor's."""
         member, inherited = self._members[trial.trial_id], self._members[donor.trial_id].lineage
         donor_config = copy_containers(dict(donor.config))
         if inherited and inherited[-1].config is None:

@@ -33,6 +33,7 @@ class ScoringScheduler(TrialScheduler):
 
     @property
     def time_attr(self) -> str:
+        """The result key that measures progress."""
         return self._time_attr
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:

@@ -32,8 +32,12 @@ class AsyncHyperBandScheduler(ScoringScheduler):
         max_t: The time at which every trial stops.
         grace_period: The first rung. No trial is stopped earlier.
         reduction_factor: Each rung comes this many times later than the one before.
-        brackets: Trials are spread at random over this many ladders, each starting one rung later.
+        brackets: Trials are spread at random over this many sets of rungs, each starting one rung later.
         stop_last_trials: False lets the trials that reach `max_t` run on.
+
+    Example:
+        >>> scheduler = tune.schedulers.ASHAScheduler(max_t=100, grace_period=5, reduction_factor=3)
+        >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, scheduler=scheduler)
     """
 
     def __init__(

@@ -51,6 +51,8 @@ class _Allowance:
 
 @dataclass
 class _Loss:
+    """The rung that a trial lost, and the cutoff that it missed there."""
+
     rung: float
     cutoff: float
     compared: int
@@ -79,6 +81,9 @@ class AutoScheduler(ScoringScheduler):
         mode: "min" or "max". Defaults to the run's.
         max_t: The time at which every trial stops. Needed only if nothing else ends your trials.
         grace_period: No trial is stopped earlier than this.
+
+    Example:
+        >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, scheduler="auto")
     """
 
     def __init__(
@@ -230,7 +235,7 @@ class AutoScheduler(ScoringScheduler):
 
     @property
     def _has_seen_an_end(self) -> bool:
-        """A trial that gave up long before the others says nothing about how long they last."""
+        """Whether a trial has finished. One that ended long before the others doesn't count."""
         return self._longest_finished >= self._longest / 2
 
     def _too_early(self, time: float) -> bool:

@@ -21,10 +21,16 @@ class SearchAlgorithm(Protocol):
 
 
 class TuneController(Protocol):
-    """The first argument of every scheduler hook. Each action is journalled, with its reason."""
+    """The first argument of every scheduler hook. Each action is journalled, with its reason.
+
+    Method args:
+        trial: The trial to act on.
+        file_name: A name in the run's folder.
+    """
 
     @property
-    def search_alg(self) -> SearchAlgorithm: ...
+    def search_alg(self) -> SearchAlgorithm:
+        """The run's source of configs."""
 
     @property
     def more_trials_coming(self) -> bool:
@@ -40,31 +46,59 @@ class TuneController(Protocol):
     def get_live_trials(self) -> Sequence[Trial]:
         """The unfinished trials, in order of creation."""
 
-    def cluster_resources(self) -> dict[str, float]: ...
+    def cluster_resources(self) -> dict[str, float]:
+        """The resources of all of the run's nodes together."""
 
     def explain(self, trial: Trial, kind: str, message: str, **facts: Any) -> None:
-        """Give the reason for the stop, pause, clone or resize of `trial` that follows."""
+        """Gives the reason for the stop, pause, clone or resize of `trial` that follows.
+
+        Args:
+            kind: A short name for the rule that decided, such as "diverged".
+            message: The reason, as people will read it.
+            facts: The numbers behind it, which are recorded too.
+        """
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
-        """Free the trial's resources. Any running trial but the reporting one pauses at its next report."""
+        """Frees the trial's resources. Any running trial but the reporting one pauses at its next report.
 
-    def stop_trial(self, trial: Trial) -> None: ...
+        Args:
+            should_checkpoint: Whether a class trainable saves first.
+        """
+
+    def stop_trial(self, trial: Trial) -> None:
+        """Ends the trial, which then counts as finished."""
 
     def save_trial(self, trial: Trial) -> None:
-        """Have a class trainable save after this result. A function saves when it chooses."""
+        """Has a class trainable save after this result. A function saves when it chooses."""
 
     def clone_trial(self, trial: Trial, donor: Trial, config: dict[str, Any]) -> bool:
-        """Pause `trial`, to go on with `config` from the donor's newest checkpoint and iteration count.
+        """Pauses `trial`, to go on from another trial's newest checkpoint and iteration count.
 
-        Returns False, and changes nothing, if the donor has no checkpoint and is not saving one.
-        While replaying, returns what it returned the first time. A trial may be its own donor.
+        Returns False, and changes nothing, if the donor has no checkpoint and is not saving one. While
+        replaying, returns what it returned the first time.
+
+        Args:
+            donor: The trial to copy, which may be `trial` itself.
+            config: The config to go on with.
         """
 
     def resize_trial(self, trial: Trial, resources: PlacementGroupFactory) -> None:
-        """Save and pause `trial`, to go on with other resources."""
+        """Saves and pauses `trial`, to go on with other resources.
+
+        Args:
+            resources: All that it is to have.
+        """
 
     def append_line(self, file_name: str, line: str) -> None:
-        """Add a line, given without its newline, to a file in the run's folder."""
+        """Adds a line to a file in the run's folder.
+
+        Args:
+            line: The text, without a newline.
+        """
 
     def write_file(self, file_name: str, text: str) -> None:
-        """Create or replace a file in the run's folder."""
+        """Creates or replaces a file in the run's folder.
+
+        Args:
+            text: Its whole content.
+        """

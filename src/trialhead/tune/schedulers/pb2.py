@@ -27,9 +27,18 @@ _Path = tuple[str, ...]
 class PB2(PopulationScheduler):
     """Population based training whose new values come from a model of what has made scores rise.
 
-    `hyperparam_bounds` gives `[low, high]` for each key to explore, and may nest. Values stay within
-    the bounds. A key stays whole if its bounds and all its starting values are ints, unless the bounds are
-    `[0, 1]`. The other arguments are those of `PopulationBasedTraining`.
+    Args:
+        time_attr: The result key that measures progress.
+        metric: The result key to compare. Defaults to the run's.
+        mode: "min" or "max". Defaults to the run's.
+        perturbation_interval: The time between a trial's turns.
+        hyperparam_bounds: `[low, high]` for each key to explore, or a dict of more keys. A key stays whole if
+            its bounds and all its starting values are ints, unless the bounds are `[0, 1]`.
+        quantile_fraction: The share of the population that counts as the worst, and as the best.
+        log_config: Whether to write `pbt_global.txt` and `pbt_policy_<trial_id>.txt` in the run's folder.
+        require_attrs: False skips results that lack the time or the metric, rather than raising.
+        synch: Whether all trials wait for each other at every turn.
+        custom_explore_fn: Takes the new config, and returns the one to use.
     """
 
     _name = "PB2"

@@ -32,9 +32,9 @@ class PopulationBasedTraining(PopulationScheduler):
         mode: "min" or "max". Defaults to the run's.
         perturbation_interval: The time between a trial's turns.
         burn_in_period: No trial has a turn earlier.
-        hyperparam_mutations: For each key, a list or a choice (step to a neighbour), a domain or a
-            function without arguments (multiply by a factor), or a dict of more keys. Integer and quantised
-            domains keep to their values. A float may pass its domain's bounds. Zero is drawn afresh.
+        hyperparam_mutations: For each key, a list or a choice (step to a neighbour), a domain or a function
+            without arguments (multiply by a factor), or a dict of more keys. Integer and quantised domains
+            keep to their values. A float may pass its domain's bounds. Zero is drawn afresh.
         quantile_fraction: The share of the population that counts as the worst, and as the best.
         resample_probability: The chance that a key is drawn afresh instead.
         perturbation_factors: The factors to pick from.
@@ -42,6 +42,11 @@ class PopulationBasedTraining(PopulationScheduler):
         log_config: Whether to write `pbt_global.txt` and `pbt_policy_<trial_id>.txt` in the run's folder.
         require_attrs: False skips results that lack the time or the metric, rather than raising.
         synch: Whether all trials wait for each other at every turn.
+
+    Example:
+        >>> scheduler = tune.schedulers.PopulationBasedTraining(
+        ...     "training_iteration", perturbation_interval=5, hyperparam_mutations={"lr": [0.01, 0.1, 1.0]}
+        ... )
     """
 
     def __init__(
@@ -116,7 +121,7 @@ class PopulationBasedTraining(PopulationScheduler):
 
 
 def _scaled(value: Any, product: float, mutation: Any, rng: random.Random) -> Any:
-    """The mutation says whether a key is whole, since a float may well start at 1."""
+    """Fits `product` to the key's values. The mutation, not the value, says whether they are whole."""
     nearest: Callable[[float], float]
     step: float
     if isinstance(mutation, Integer):

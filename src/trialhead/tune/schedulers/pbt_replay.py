@@ -23,10 +23,13 @@ Config = dict[str, Any]
 
 
 class PopulationBasedTrainingReplay(TrialScheduler):
-    """Changes a single trial's config at the iterations that a `pbt_policy_<trial_id>.txt` records.
+    """Trains one trial with the schedule of configs that population based training found.
 
-    The trial restarts from its own checkpoint at each change. `config` is the one that it starts with.
-    The file holds no secrets and only the reprs of objects, so those come from `param_space`.
+    The trial starts with the attribute `config`, and restarts from its own checkpoint at each change. The
+    file holds no secrets and only the reprs of objects, so those come from `param_space`.
+
+    Args:
+        policy_file: A `pbt_policy_<trial_id>.txt` from that run's folder.
     """
 
     def __init__(self, policy_file: str | os.PathLike[str]) -> None:

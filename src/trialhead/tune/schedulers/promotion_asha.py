@@ -30,8 +30,16 @@ class _Rung:
 class PromotionASHAScheduler(ScoringScheduler):
     """Pauses a trial at a rung until it is among the best `1 / reduction_factor` that got there.
 
-    Unlike `ASHAScheduler`, it gives early arrivals no free pass, and a trial that was passed over can
-    still be promoted. Trials must save checkpoints. The arguments mean what they do for `ASHAScheduler`.
+    Unlike `ASHAScheduler`, it also holds back the first trials to arrive, and can promote a trial that it
+    once passed over. Trials must save checkpoints.
+
+    Args:
+        time_attr: The result key that measures progress.
+        metric: The result key to compare. Defaults to the run's.
+        mode: "min" or "max". Defaults to the run's.
+        max_t: The time at which every trial stops.
+        grace_period: The first rung. No trial is paused earlier.
+        reduction_factor: Each rung comes this many times later than the one before.
     """
 
     def __init__(
@@ -100,7 +108,7 @@ class PromotionASHAScheduler(ScoringScheduler):
         self._forget(trial)
 
     def on_idle(self, tune_controller: TuneController) -> None:
-        """See that one trial runs to the end however few there are. After that, stop those that wait."""
+        """Promotes the best waiting trial if none has finished yet, and otherwise stops those that wait."""
         for rung in reversed(self._rungs):
             for place, (negated, index) in enumerate(rung.entries):
                 if index not in rung.waiting:

@@ -57,6 +57,14 @@ class DistributeResources(Rebuildable):
         result: dict[str, Any],
         scheduler: ResourceChangingScheduler,
     ) -> PlacementGroupFactory | None:
+        """Returns the resources that the trial should have now, or None for no change.
+
+        Args:
+            tune_controller: The run's controller.
+            trial: The trial that has reported.
+            result: What it reported.
+            scheduler: The scheduler that asks.
+        """
         base = scheduler.first_request(trial)
         if len(base.bundles) > 1 and not self.add_bundles:
             raise ValueError(
@@ -105,7 +113,16 @@ class DistributeResources(Rebuildable):
 
 
 class DistributeResourcesToTopJob(DistributeResources):
-    """Gives all that is spare to the trial with the best latest result, by its own metric or the run's."""
+    """Gives all that is spare to the trial with the best latest result.
+
+    Args:
+        add_bundles: Whether a trial grows by more bundles, rather than within its one bundle.
+        increase_by: The step by which it grows. Defaults to the CPUs and GPUs of its last bundle.
+        increase_by_times: The most steps that a trial gets, or -1 for no limit.
+        reserve_resources: What is never handed out.
+        metric: The result key to compare. Defaults to the run's.
+        mode: "min" or "max". Defaults to the run's.
+    """
 
     def __init__(
         self,
@@ -162,10 +179,12 @@ _EVENLY = DistributeResources()
 
 
 class ResourceChangingScheduler(TrialScheduler):
-    """Wraps a scheduler, and may resize each trial that it lets go on.
+    """Wraps a scheduler, and may restart a trial from its checkpoint with other resources.
 
-    `resources_allocation_function(tune_controller, trial, result, scheduler)` returns the trial's new
-    resources, or None for no change. The trial restarts from its checkpoint with them.
+    Args:
+        base_scheduler: Decides which trials go on. By default, all do.
+        resources_allocation_function: Takes `(tune_controller, trial, result, scheduler)`, and returns the
+            trial's new resources, or None for no change. The default is `DistributeResources()`.
     """
 
     def __init__(
@@ -195,7 +214,7 @@ class ResourceChangingScheduler(TrialScheduler):
         return next(iter(self._first_requests.values()), None)
 
     def first_request(self, trial: Trial) -> PlacementGroupFactory:
-        """What this trial asked for, before any change."""
+        """What `trial` asked for, before any change."""
         return self._first_requests[trial.trial_id]
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:

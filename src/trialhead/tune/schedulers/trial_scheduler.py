@@ -14,8 +14,20 @@ if TYPE_CHECKING:
 class TrialScheduler(Rebuildable):
     """Decides, at each result, whether a trial goes on. Override the hooks that you need.
 
-    Hooks run one at a time in the driver, and see results with nested keys joined by "/". A restore
-    builds the scheduler again and repeats the calls in order, so let its state follow from them alone.
+    Hooks run one at a time in the driver. A restore builds the scheduler again and repeats the calls in
+    order, so let its state follow from them alone.
+
+    Method args:
+        tune_controller: The `TuneController`, which lists the run's trials and acts on them.
+        trial: The trial that the call is about.
+        result: What it reported, with nested keys joined by "/".
+        checkpoint_path: The file that `save` writes and `restore` reads.
+
+    Example:
+        >>> class StopWhenDiverged(tune.schedulers.FIFOScheduler):
+        ...     def on_trial_result(self, tune_controller, trial, result):
+        ...         return self.STOP if result["loss"] > 100 else self.CONTINUE
+        >>> config = tune.TuneConfig(scheduler=StopWhenDiverged())
     """
 
     CONTINUE: Final = "CONTINUE"
@@ -29,6 +41,7 @@ class TrialScheduler(Rebuildable):
 
     @property
     def metric(self) -> str | None:
+        """The result key to compare."""
         return self._metric
 
     @metric.setter
@@ -37,6 +50,7 @@ class TrialScheduler(Rebuildable):
 
     @property
     def mode(self) -> str | None:
+        """Either "min" or "max"."""
         return self._mode
 
     @mode.setter
@@ -44,9 +58,12 @@ class TrialScheduler(Rebuildable):
         self._mode = mode
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        """Take the run's metric and mode. Returns False if they contradict the scheduler's own.
+        """Takes the run's objective. Returns False if that contradicts the scheduler's own.
 
-        `spec` holds the run's `seed` and `num_samples`, among others.
+        Args:
+            metric: The run's metric.
+            mode: The run's mode.
+            spec: The run's `seed` and `num_samples`, among others.
         """
         if any(
             ours and theirs and ours != theirs
@@ -61,7 +78,7 @@ class TrialScheduler(Rebuildable):
         """A trial was created. Only here may a scheduler change `trial.config`."""
 
     def on_trial_result(self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]) -> str:
-        """Return CONTINUE, PAUSE, STOP or NOOP. After a retry, a trial may report a step again."""
+        """Returns CONTINUE, PAUSE, STOP or NOOP. After a retry, a trial may report a step again."""
         return self.CONTINUE
 
     def on_trial_complete(
@@ -76,7 +93,7 @@ class TrialScheduler(Rebuildable):
         """A trial was ended while it was pending or paused."""
 
     def on_idle(self, tune_controller: TuneController) -> None:
-        """Nothing runs, no trial can be created and none was chosen: a last chance to release some."""
+        """Nothing runs, and no trial can be created or was chosen. This may release paused trials."""
 
     def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
         """The pending or paused trial to start next, if any. Must change nothing."""
@@ -85,16 +102,18 @@ class TrialScheduler(Rebuildable):
         return next(waiting, None)
 
     def debug_string(self) -> str:
+        """The scheduler's state in a few lines, for a progress reporter."""
         return f"Using {type(self).__name__}."
 
     def save(self, checkpoint_path: str) -> None:
-        """Pickle the scheduler's state, for your own use: `Tuner.restore` doesn't need it."""
+        """Pickles the scheduler's state, for your own use: `Tuner.restore` doesn't need it."""
         import cloudpickle
 
         with open(checkpoint_path, "wb") as file:
             cloudpickle.dump(self.__dict__, file)
 
     def restore(self, checkpoint_path: str) -> None:
+        """Loads the state that `save` wrote."""
         import pickle
 
         with open(checkpoint_path, "rb") as file:

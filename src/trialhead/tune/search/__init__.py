@@ -36,7 +36,12 @@ _BY_NAME = {
 
 
 def create_searcher(search_alg: str, **kwargs: Any) -> Searcher:
-    """Make a searcher from its name, such as "optuna". `kwargs` go to its constructor."""
+    """Makes a searcher from its name.
+
+    Args:
+        search_alg: A name such as "auto", "random" or "optuna".
+        kwargs: Passed to its constructor.
+    """
     name = search_alg.lower() if isinstance(search_alg, str) else None
     if name not in _BY_NAME:
         raise ValueError(f"There is no searcher named {search_alg!r}. Use one of: {', '.join(_BY_NAME)}.")

@@ -144,6 +144,7 @@ class Adapter(Searcher):
         self._space, self._dimensions = space, dimensions
 
     def _ensure_open(self) -> None:
+        """Sets the library up on first use, and gives it the points that were evaluated elsewhere."""
         if self._is_open:
             return
         name = type(self).__name__
@@ -201,6 +202,7 @@ class Adapter(Searcher):
             self._learn(*self._evaluated[-1])
 
     def _learn(self, config: Config, value: Any) -> None:
+        """Gives the library one point that was evaluated elsewhere."""
         if changed := self._constants.changed(config):
             warnings.warn(
                 f"{type(self).__name__} doesn't learn from earlier trials with another {', '.join(changed)}, "

@@ -1,4 +1,4 @@
-"""Reads a nested search space into a tree, and states plain facts about it."""
+"""Parses a nested search space into a tree of nodes, and answers questions about it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Constant(Node):
 
 
 class Drawn(Node):
-    """A number, a function or a user's own domain."""
+    """A domain that is drawn: a range of numbers, a function, or a user's own."""
 
     source: Domain
 
@@ -58,6 +58,8 @@ class Container(Node):
 
 
 class Branching(Node):
+    """A choice or a grid. Each of its values is a branch, and may hold further domains."""
+
     def __init__(self, path: Path, source: Any, values: Sequence[Any]) -> None:
         super().__init__(path, source)
         self.branches = [parse(value, path) for value in values]

@@ -1,4 +1,4 @@
-"""The base of searchers that stand in front of another."""
+"""The base of searchers that wrap another."""
 
 from __future__ import annotations
 

@@ -68,7 +68,11 @@ class BasicVariantGenerator(Searcher):
         self._starts = [0, *itertools.accumulate(root.grid_size for root in self._roots[:-1])]
 
     def total(self, num_samples: int) -> int | None:
-        """How many trials `num_samples` makes, or None for -1, which has no end. Every point is run."""
+        """How many trials a sweep has, starting points included, or None if it has no end.
+
+        Args:
+            num_samples: As in `TuneConfig`.
+        """
         space = self._roots[-1]
         if space.grid_size > MAX_GRID_POINTS:
             raise _too_large(space)
@@ -77,7 +81,11 @@ class BasicVariantGenerator(Searcher):
         return self._starts[-1] + max(num_samples - len(self._points), 0) * space.grid_size
 
     def variant(self, index: int) -> Variant:
-        """Trial number `index`, from 0: its config, and the values that were chosen, by key path."""
+        """Returns a trial's config, and the values that were chosen for it, by key path.
+
+        Args:
+            index: The trial's number, from 0.
+        """
         at = bisect.bisect_right(self._starts, index) - 1
         root = self._roots[at]
         sample, grid_index = divmod(index - self._starts[at], root.grid_size)

@@ -89,7 +89,11 @@ class BayesOptSearch(ModelSearch):
         return super().set_search_properties(metric, mode, config, **spec)
 
     def register_analysis(self, analysis: Any) -> None:
-        """Learn from an earlier run, as the `analysis` argument does."""
+        """Learns from an earlier run, as the constructor's `analysis` does.
+
+        Args:
+            analysis: A `ResultGrid`, an `ExperimentAnalysis` or a path.
+        """
         if self._earlier_run is None:
             self._earlier_run = "analysis", []
         self._earlier_run[1].extend(read_earlier_trials("analysis", analysis))

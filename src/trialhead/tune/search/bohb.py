@@ -91,9 +91,11 @@ class TuneBOHB(ModelSearch):
         super().on_trial_complete(trial_id, result, error)
 
     def on_pause(self, trial_id: str) -> None:
+        """A trial waits at a milestone, and no longer counts towards `max_concurrent`."""
         self._paused.add(trial_id)
 
     def on_unpause(self, trial_id: str) -> None:
+        """A paused trial may go on, and counts again."""
         self._paused.discard(trial_id)
 
     def _file_under_budget(self, trial_id: str, result: dict[str, Any]) -> None:

@@ -12,10 +12,13 @@ __all__ = ["ConcurrencyLimiter"]
 
 
 class ConcurrencyLimiter(SearcherWrapper):
-    """Lets `searcher` have at most `max_concurrent` live trials.
+    """Limits how many of a searcher's trials are live at once, so that it learns before it suggests more.
 
-    With `batch`, trials go in groups of that size: the searcher hears how a group ended, and is asked for
-    the next, only once all of the group have ended.
+    Args:
+        searcher: The searcher to limit.
+        max_concurrent: The most live trials.
+        batch: Runs trials in groups of that size. The searcher gets a group's results, and is asked for more,
+            only once all of the group have ended.
     """
 
     def __init__(self, searcher: Searcher, max_concurrent: int, batch: bool = False) -> None:
@@ -42,11 +45,12 @@ class ConcurrencyLimiter(SearcherWrapper):
         self.searcher.on_trial_result(trial_id, result)
 
     def on_pause(self, trial_id: str) -> None:
-        """`TuneBOHB` keeps the limit itself, and must know of pauses for a bracket to fill."""
+        """Passes a pause on to a searcher that keeps the limit itself, as `TuneBOHB` does."""
         if hook := getattr(self.searcher, "on_pause", None):
             hook(trial_id)
 
     def on_unpause(self, trial_id: str) -> None:
+        """Passes the end of a pause on to such a searcher."""
         if hook := getattr(self.searcher, "on_unpause", None):
             hook(trial_id)
 

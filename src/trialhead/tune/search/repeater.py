@@ -23,11 +23,15 @@ class _Group:
 
 
 class Repeater(SearcherWrapper):
-    """Runs each of `searcher`'s configs `repeat` times, and tells it the mean of their last results.
+    """Runs each of a searcher's configs several times, and gives it the mean of their last results.
 
-    Failed repeats and NaN values are left out of the mean. Every repeat counts toward `num_samples`. With
-    `set_index`, each config has its repeat's number under `TRIAL_INDEX`. The run's best result is the best
-    repeat of the config with the best mean.
+    Failed repeats and NaN values are left out of the mean. The run's best result is the best repeat of the
+    config with the best mean.
+
+    Args:
+        searcher: The searcher that chooses the configs.
+        repeat: How often each runs. Every repeat counts toward `num_samples`.
+        set_index: Puts each repeat's number in its config, under `TRIAL_INDEX`.
     """
 
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:

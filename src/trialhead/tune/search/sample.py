@@ -42,13 +42,23 @@ class Domain(Rebuildable):
         return None
 
     def draw(self, rng: random.Random) -> Any:
-        """Return one value, using only `rng`."""
+        """Returns one value.
+
+        Args:
+            rng: The only source of randomness to use.
+        """
         if type(self).sample is Domain.sample:
             raise NotImplementedError(f"{type(self).__name__} must define draw(rng).")
         return self.sample(random_state=rng.getrandbits(32))
 
     def sample(self, config: Any = None, size: int = 1, random_state: Any = None) -> Any:
-        """Return one value, or `size` of them. Without `random_state`, NumPy's global generator is used."""
+        """Returns one value, or several.
+
+        Args:
+            config: Passed to a `sample_from` function.
+            size: How many values.
+            random_state: A seed or a NumPy generator. By default, NumPy's global one.
+        """
         import numpy as np
 
         if isinstance(random_state, numbers.Integral):
@@ -60,7 +70,11 @@ class Domain(Rebuildable):
         return np.array(values) if isinstance(self, Float | Integer) else values
 
     def is_valid(self, value: Any) -> bool:
-        """Whether `value` lies within this domain's bounds or categories."""
+        """Whether a value lies within this domain's bounds or categories.
+
+        Args:
+            value: Any object.
+        """
         return True
 
     def _freeze(self, cls: type[Domain], *args: Any, **kwargs: Any) -> None:
@@ -244,75 +258,166 @@ class Function(Domain):
 
 
 def uniform(lower: float, upper: float) -> Float:
-    """A float between `lower` and `upper`."""
+    """A float between two bounds, with equal odds everywhere.
+
+    Args:
+        lower: The smallest value.
+        upper: The largest value.
+
+    Example:
+        >>> space = {"dropout": tune.uniform(0.0, 0.5)}
+    """
     return Float(lower, upper)
 
 
 def quniform(lower: float, upper: float, q: float) -> Float:
-    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds."""
+    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds.
+
+    Args:
+        lower: The smallest value.
+        upper: The largest value.
+        q: The step. Both bounds must be multiples of it.
+    """
     return Float(lower, upper, q=q)
 
 
 def loguniform(lower: float, upper: float, base: float | None = None) -> Float:
-    """A float between `lower` and `upper`, with equal odds for each order of magnitude."""
+    """A float between `lower` and `upper`, with equal odds for each order of magnitude.
+
+    Args:
+        lower: The smallest value, above 0. Give the value itself, not its exponent.
+        upper: The largest value.
+        base: Has no effect, and warns.
+
+    Example:
+        >>> 1e-4 <= tune.loguniform(1e-4, 1e-1).sample() <= 1e-1
+        True
+    """
     _warn_of_base(base)
     return Float(lower, upper, log=True)
 
 
 def qloguniform(lower: float, upper: float, q: float, base: float | None = None) -> Float:
-    """`loguniform`, rounded to a multiple of `q`. Both bounds are included."""
+    """`loguniform`, rounded to a multiple of `q`. Both bounds are included.
+
+    Args:
+        lower: The smallest value, above 0. Give the value itself, not its exponent.
+        upper: The largest value.
+        q: The step. Both bounds must be multiples of it.
+        base: Has no effect, and warns.
+    """
     _warn_of_base(base)
     return Float(lower, upper, log=True, q=q)
 
 
 def randn(mean: float = 0.0, sd: float = 1.0) -> Float:
-    """A normally distributed float."""
+    """A normally distributed float.
+
+    Args:
+        mean: The mean.
+        sd: The standard deviation.
+    """
     return Float(None, None, mean=mean, sd=sd)
 
 
 def qrandn(mean: float, sd: float, q: float) -> Float:
-    """`randn`, rounded to a multiple of `q`."""
+    """`randn`, rounded to a multiple of `q`.
+
+    Args:
+        mean: The mean.
+        sd: The standard deviation.
+        q: The step.
+    """
     return Float(None, None, mean=mean, sd=sd, q=q)
 
 
 def randint(lower: int, upper: int) -> Integer:
-    """An integer from `lower` to `upper - 1`."""
+    """An integer from `lower` to `upper - 1`, all with equal odds.
+
+    Args:
+        lower: The smallest value.
+        upper: One more than the largest value.
+
+    Example:
+        >>> space = {"layers": tune.randint(1, 4)}  # 1, 2 or 3.
+    """
     return Integer(lower, upper)
 
 
 def qrandint(lower: int, upper: int, q: int = 1) -> Integer:
-    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds."""
+    """A multiple of `q` between `lower` and `upper`, both included, all with equal odds.
+
+    Args:
+        lower: No value is below this.
+        upper: No value is above this.
+        q: The step.
+    """
     return Integer(lower, upper, q=q)
 
 
 def lograndint(lower: int, upper: int, base: float | None = None) -> Integer:
-    """An integer from `lower` to `upper - 1`, with equal odds for each order of magnitude."""
+    """An integer from `lower` to `upper - 1`, with equal odds for each order of magnitude.
+
+    Args:
+        lower: The smallest value, above 0. Give the value itself, not its exponent.
+        upper: One more than the largest value.
+        base: Has no effect, and warns.
+    """
     _warn_of_base(base)
     return Integer(lower, upper, log=True)
 
 
 def qlograndint(lower: int, upper: int, q: int, base: float | None = None) -> Integer:
-    """A multiple of `q` between `lower` and `upper`, both included, on a log scale."""
+    """A multiple of `q` between `lower` and `upper`, both included, on a log scale.
+
+    Args:
+        lower: No value is below this. It must be above 0.
+        upper: No value is above this.
+        q: The step.
+        base: Has no effect, and warns.
+    """
     _warn_of_base(base)
     return Integer(lower, upper, log=True, q=q)
 
 
 def choice(categories: Iterable[Any]) -> Categorical:
-    """One of `categories`, with equal odds."""
+    """One of several values, with equal odds.
+
+    Args:
+        categories: The values. Domains inside one apply only when it is chosen.
+
+    Example:
+        >>> space = {"model": tune.choice(["linear", {"width": tune.randint(8, 65)}])}
+    """
     return Categorical(categories)
 
 
 def sample_from(func: Callable[..., Any]) -> Function:
-    """What `func(config)` or `func()` returns. It may read any other key, and may return a domain."""
+    """A value that a function computes for each trial.
+
+    Args:
+        func: Takes the config, or nothing. It may read any other key, and may return a domain.
+
+    Example:
+        >>> space = {"batch": tune.randint(1, 9), "lr": tune.sample_from(lambda config: config["batch"] / 80)}
+    """
     return Function(func)
 
 
 def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:
-    """Every one of `values`, crossed with all other grids, once for each sample."""
+    """Every one of several values, crossed with all other grids, once for each sample.
+
+    Args:
+        values: The values. As the whole `param_space`, a list of configs.
+
+    Example:
+        >>> space = {"lr": tune.grid_search([0.1, 0.3]), "batch": tune.grid_search([32, 64])}  # Four trials.
+    """
     return {"grid_search": listed("grid_search", values)}
 
 
 def listed(caller: str, values: Iterable[Any]) -> list[Any]:
+    """The values of a choice or a grid: at least one, and in the same order in every process."""
     if isinstance(values, str | bytes) or not (
         isinstance(values, Iterable) or hasattr(values, "__getitem__")
     ):
@@ -373,7 +478,7 @@ def _check_bounds(call: str, lower: float, upper: float, log: bool) -> None:
 
 
 def _between(rng: random.Random, lower: float, upper: float, q: float, log: bool) -> float:
-    """Half a step of margin gives the ends their full share, once the draw is rounded to a multiple of q."""
+    """Draws from the range widened by half a step, so that rounding gives its ends equal odds."""
     lower, upper = lower - q / 2, upper + q / 2
     return math.exp(rng.uniform(math.log(lower), math.log(upper))) if log else rng.uniform(lower, upper)
 

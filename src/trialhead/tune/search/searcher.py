@@ -15,13 +15,30 @@ __all__ = ["Searcher"]
 
 
 class Searcher(Rebuildable):
-    """Chooses configs, and hears how they did. A subclass defines `suggest` and `on_trial_complete`.
+    """Chooses configs, and learns from their results. A subclass defines `suggest` and `on_trial_complete`.
 
-    A sweep calls `set_search_properties` once, then the other methods in order, on one thread. Results are
-    flat dicts, with nested keys joined by "/".
+    A sweep calls `set_search_properties` once, then the other methods in order, on one thread. To survive a
+    restore, a searcher either sets `replayable` and defines `replay_suggestion`, or is saved through `save`
+    and `restore`.
 
-    To survive a restore, a searcher either sets `replayable` and defines `replay_suggestion`, or is saved
-    through `save` and `restore`.
+    Args:
+        metric: The result key to optimise, or a list of them. Defaults to the run's.
+        mode: "min" or "max", or a list with one for each metric. Defaults to the run's.
+
+    Method args:
+        trial_id: The id of the trial that the call is about.
+        result: What it last reported, if anything, with nested keys joined by "/".
+        error: Whether it failed.
+        checkpoint_path: The file that `save` writes and `restore` reads.
+        checkpoint_dir: The folder that `save_to_dir` writes in and `restore_from_dir` reads.
+
+    Example:
+        >>> class Fixed(tune.search.Searcher):
+        ...     def suggest(self, trial_id):
+        ...         return {"lr": 0.1}
+        ...     def on_trial_complete(self, trial_id, result=None, error=False):
+        ...         pass
+        >>> config = tune.TuneConfig(search_alg=Fixed(), num_samples=3)
     """
 
     FINISHED = "FINISHED"
@@ -54,10 +71,14 @@ class Searcher(Rebuildable):
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
-        """Take the sweep's metric, mode and `param_space`. Return whether the space was taken.
+        """Takes the sweep's objective and space. Returns whether the searcher will search that space.
 
-        `spec` has `num_samples`, `seed`, `seeded`, which says whether the user chose that seed, and
-        `restored_run`, the id of the run that is being restored, or None.
+        Args:
+            metric: The run's metric.
+            mode: The run's mode.
+            config: The `param_space`.
+            spec: `num_samples`; `seed`; `seeded`, which says whether the user chose that seed; and
+                `restored_run`, the id of the run that is being restored, or None.
         """
         self._take_secrets(config)
         self._metric, self._mode = self._metric or metric, self._mode or mode
@@ -70,22 +91,26 @@ class Searcher(Rebuildable):
             self._load(self._unloaded)
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
-        """Return values to lay over `param_space`, None to be asked later, or `Searcher.FINISHED`."""
+        """Returns values to lay over `param_space`, None to be asked later, or `Searcher.FINISHED`."""
         raise NotImplementedError(f"{type(self).__name__} must define suggest(trial_id).")
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        """Hear a result of a trial that goes on."""
+        """Called with each result of a trial that goes on."""
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        """Hear that a trial finished, was stopped early, or failed. `result` is its last, if it has one."""
+        """Called when a trial has finished, was stopped early, or has failed."""
         raise NotImplementedError(
             f"{type(self).__name__} must define on_trial_complete(trial_id, result, error)."
         )
 
     def replay_suggestion(self, trial_id: str, config: dict[str, Any]) -> None:
-        """Take the state that follows from `suggest(trial_id)` having returned `config`."""
+        """On a restore, changes the state as an earlier `suggest(trial_id)` did.
+
+        Args:
+            config: What that call returned.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define replay_suggestion to be replayable.")
 
     def _has_served_only(self, run_id: str | None) -> bool:
@@ -93,11 +118,15 @@ class Searcher(Rebuildable):
         return self._drivers_heard.keys() == {run_id}
 
     def warmup(self) -> tuple[int, int] | None:
-        """The results it has, and those it needs before its model takes over. None without such a phase."""
+        """How many results it has, and how many its model needs to start. None if it has no such phase."""
         return None
 
     def set_max_concurrency(self, max_concurrent: int) -> bool:
-        """Return True if the searcher will itself keep to this many live trials."""
+        """Returns True if the searcher will itself keep to a `ConcurrencyLimiter`'s limit.
+
+        Args:
+            max_concurrent: The most live trials.
+        """
         return False
 
     def add_evaluated_point(
@@ -108,11 +137,23 @@ class Searcher(Rebuildable):
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
-        """Learn from a config that was evaluated elsewhere."""
+        """Learns from a config that was evaluated elsewhere.
+
+        Args:
+            parameters: The config.
+            value: Its value of the metric.
+            pruned: Whether it was stopped early.
+            intermediate_values: Its earlier values, of which the last may stand in for `value`.
+        """
         raise NotImplementedError(f"{type(self).__name__} can't learn from points evaluated elsewhere.")
 
     def add_evaluated_trials(self, trials_or_analysis: Any, metric: str) -> None:
-        """Learn from an earlier run: a `ResultGrid`, an `ExperimentAnalysis`, or one or more trials."""
+        """Learns from the trials of an earlier run that ended without an error.
+
+        Args:
+            trials_or_analysis: A `ResultGrid`, an `ExperimentAnalysis`, or one or more trials.
+            metric: The result key to read from them.
+        """
         trials = getattr(trials_or_analysis, "trials", trials_or_analysis)
         if not isinstance(trials, Iterable) and not hasattr(trials, "__getitem__"):
             trials = [trials]
@@ -132,15 +173,21 @@ class Searcher(Rebuildable):
         return dict(vars(self))
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Takes on a saved state.
+
+        Args:
+            state: What `get_state` returned.
+        """
         vars(self).update(state)
 
     def save(self, checkpoint_path: str) -> None:
-        """Secrets are left out. After `restore`, they come from the constructor and `param_space` again."""
+        """Pickles `get_state()`, without secrets. Those come from the constructor and `param_space` again."""
         state = self._unloaded or _saving.dumps(self.get_state(), self._all_secrets())
         with open(checkpoint_path, "wb") as file:
             file.write(state)
 
     def restore(self, checkpoint_path: str) -> None:
+        """Loads the state that `save` wrote."""
         with open(checkpoint_path, "rb") as file:
             self._unloaded = file.read()
         self.replayable = False  # It now knows more than its constructor arguments say.
@@ -160,13 +207,18 @@ class Searcher(Rebuildable):
         return _saving.KnownSecrets.within("arguments", self._constructed_with) | dict(self._secrets)
 
     def save_to_dir(self, checkpoint_dir: str, session_str: str = "default") -> None:
+        """Calls `save` for a file in a folder, which it replaces in one step.
+
+        Args:
+            session_str: Part of the file's name.
+        """
         name = self.CKPT_FILE_TMPL.format(session_str)
         unfinished = os.path.join(checkpoint_dir, f".{name}.tmp")
         self.save(unfinished)
         os.replace(unfinished, os.path.join(checkpoint_dir, name))
 
     def restore_from_dir(self, checkpoint_dir: str) -> None:
-        """Load the newest state that `save_to_dir` wrote there."""
+        """Loads the newest state that `save_to_dir` wrote there."""
         import glob
 
         pattern = self.CKPT_FILE_TMPL.format("*")

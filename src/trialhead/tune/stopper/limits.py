@@ -10,7 +10,11 @@ from trialhead.tune.stopper.stopper import Stopper, is_number
 
 
 class MaximumIterationStopper(Stopper):
-    """Stops each trial once it has reported `max_iter` results."""
+    """Stops each trial after a number of results.
+
+    Args:
+        max_iter: That number.
+    """
 
     def __init__(self, max_iter: int) -> None:
         if not (is_number(max_iter) and max_iter >= 1):
@@ -29,10 +33,13 @@ class MaximumIterationStopper(Stopper):
 
 
 class TimeoutStopper(Stopper):
-    """Stops the whole run after `timeout`, in seconds or as a timedelta.
+    """Stops the whole run after a time.
 
-    The clock starts with the run. After a restore, the time in which trials ran before still counts,
-    to about a second, and the time in between does not.
+    The clock starts with the run. After a restore, the time in which trials ran before still counts, to about
+    a second, and the time in between does not.
+
+    Args:
+        timeout: Seconds, or a `timedelta`.
     """
 
     def __init__(self, timeout: float | timedelta) -> None:

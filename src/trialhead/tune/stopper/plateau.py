@@ -38,10 +38,15 @@ class _PlateauStopper(Stopper):
 
 
 class TrialPlateauStopper(_PlateauStopper):
-    """Stops a trial when its last `num_results` values have a standard deviation below `std`.
+    """Stops a trial when its metric has stopped moving.
 
-    No trial is stopped before it has reported `grace_period` results, nor while its value is worse,
-    by `mode`, than `metric_threshold`.
+    Args:
+        metric: The result key to watch.
+        std: The trial stops when the standard deviation of its last values is below this.
+        num_results: How many of its last values count.
+        grace_period: No trial is stopped before it has reported this many results.
+        metric_threshold: No trial is stopped while its value is worse than this.
+        mode: "min" or "max": which way is better. `metric_threshold` needs it.
     """
 
     def __init__(
@@ -88,9 +93,14 @@ class TrialPlateauStopper(_PlateauStopper):
 
 
 class ExperimentPlateauStopper(_PlateauStopper):
-    """Stops the run when its `top` best results have a standard deviation of at most `std`.
+    """Stops the run when its best results are close together. One trial can supply them all.
 
-    That must hold for `patience` results in a row. Results count, not trials: one trial can supply them all.
+    Args:
+        metric: The result key to watch.
+        std: The run stops when the standard deviation of the best values is at most this.
+        top: How many of the best values count.
+        mode: "min" or "max": which way is better.
+        patience: For how many results in a row that must hold.
     """
 
     def __init__(
@@ -114,6 +124,7 @@ class ExperimentPlateauStopper(_PlateauStopper):
         return self.stop_all()
 
     def has_plateaued(self) -> bool:
+        """Whether there are `top` values, and they are within `std` now."""
         return len(self._best) == self._top and _deviation(self._best) <= self._std
 
     def stop_all(self) -> bool:

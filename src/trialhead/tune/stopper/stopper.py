@@ -10,10 +10,22 @@ from trialhead._model.rebuildable import Rebuildable
 
 
 class Stopper(Rebuildable):
-    """Override `__call__` to stop single trials, `stop_all` to stop the run, or both."""
+    """Override `__call__` to stop single trials, `stop_all` to stop the run, or both.
+
+    Example:
+        >>> class Diverged(tune.Stopper):
+        ...     def __call__(self, trial_id, result):
+        ...         return result["loss"] > 100
+        >>> config = tune.RunConfig(stop=Diverged())
+    """
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        """Whether this trial should end with this result."""
+        """Whether this trial should end with this result.
+
+        Args:
+            trial_id: The trial that has reported.
+            result: What it reported, with the keys that Tune adds.
+        """
         return False
 
     def stop_all(self) -> bool:
@@ -30,7 +42,11 @@ class NoopStopper(Stopper):
 
 
 class FunctionStopper(Stopper):
-    """Stops a trial when `function(trial_id, result)` is true."""
+    """Stops a trial when a function says so.
+
+    Args:
+        function: Takes `(trial_id, result)`, and returns True to stop that trial.
+    """
 
     def __init__(self, function: Callable[[str, dict[str, Any]], bool]) -> None:
         if not self.is_valid_function(function):
@@ -45,13 +61,22 @@ class FunctionStopper(Stopper):
 
     @classmethod
     def is_valid_function(cls, fn: object) -> bool:
+        """Whether this class can wrap `fn`.
+
+        Args:
+            fn: Any object. A `Stopper` is not valid, and a subclass of it raises.
+        """
         if isinstance(fn, type) and issubclass(fn, Stopper):
             raise ValueError(f"{fn.__name__} is a stopper class. Give an instance: {fn.__name__}(...).")
         return callable(fn) and not isinstance(fn, Stopper)
 
 
 class CombinedStopper(Stopper):
-    """Stops when any member does. Members after the first that says so are not asked."""
+    """Stops a trial, or the run, when any of several stoppers does.
+
+    Args:
+        stoppers: Asked in this order, until one says to stop.
+    """
 
     def __init__(self, *stoppers: Stopper) -> None:
         for stopper in stoppers:

@@ -1,4 +1,4 @@
-"""The class form of a trainable."""
+"""The class form of a trainable, and the counters that Tune sums for either form."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SUMMED = {"timesteps_this_iter": "timesteps_total", "episodes_this_iter": "epis
 
 
 class Totals:
+    """Sums `timesteps_this_iter` and `episodes_this_iter` over a trial's results."""
+
     def __init__(self, resumed: Mapping[str, Any]) -> None:
         self._sums = {total: resumed[total] for total in _SUMMED.values() if resumed.get(total) is not None}
         self._timesteps_at_restore = self._sums.get("timesteps_total", 0)
@@ -44,10 +46,22 @@ class TrainingResult(NamedTuple):
 
 
 class Trainable:
-    """Override `setup`, `step`, `save_checkpoint` and `load_checkpoint`.
+    """A trainable as a class. Override `setup`, `step`, `save_checkpoint` and `load_checkpoint`.
 
     Tune calls `step` until a result has `done=True`, or a stopper or scheduler ends the trial. Outside Tune,
     drive it with `train`, `save`, `restore`, `reset` and `stop`.
+
+    Args:
+        config: The trial's config, which is kept as `self.config` and passed to `setup`.
+        storage: Refused. Set `RunConfig(storage_path=...)`.
+
+    Example:
+        >>> class Halving(tune.Trainable):
+        ...     def step(self):
+        ...         return {"loss": self.config["start"] / 2**self.iteration, "done": self.iteration == 2}
+        >>> results = tune.Tuner(Halving, param_space={"start": 8}).fit()
+        >>> results[0].metrics["loss"]
+        2.0
     """
 
     _since_restore: tuple[int, float]
@@ -62,7 +76,11 @@ class Trainable:
         self.setup(self.config)
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Builds the model and loads the data."""
+        """Builds the model and loads the data. Called once, before the first `step`.
+
+        Args:
+            config: The trial's config. Objects from `with_parameters` follow it, as keywords.
+        """
 
     def step(self) -> dict[str, Any]:
         """Trains for one iteration, and returns its metrics."""
@@ -71,36 +89,58 @@ class Trainable:
         )
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any] | str | None:
-        """Writes files into the folder, or returns a dict for `load_checkpoint`."""
+        """Saves the state: writes files into the folder, or returns a dict for `load_checkpoint`.
+
+        Args:
+            checkpoint_dir: A local folder, which becomes the checkpoint.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define save_checkpoint(checkpoint_dir).")
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        """Gets the dict that `save_checkpoint` returned, or else a folder with its files."""
+        """Loads the state that `save_checkpoint` saved.
+
+        Args:
+            checkpoint: The dict that it returned, or else the path of a folder with its files.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define load_checkpoint(checkpoint).")
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Under `reuse_actors`: becomes a new trial in place, and returns True."""
+        """Under `reuse_actors`, turns this instance into a new trial. Return True, or `setup` runs again.
+
+        Args:
+            new_config: The new trial's config.
+        """
         return False
 
     def cleanup(self) -> None:
         """Releases what `setup` took."""
 
     def log_result(self, result: dict[str, Any]) -> None:
-        """Sees each result, in the trial's own process."""
+        """Called after each `step`, in the trial's own process.
+
+        Args:
+            result: The step's metrics, with the keys that Tune adds.
+        """
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
-        """A dict or a `PlacementGroupFactory`. None is 1 CPU."""
+        """What a trial needs: a dict, a `PlacementGroupFactory`, or None for 1 CPU.
+
+        Args:
+            config: The trial's config.
+        """
         return None
 
     @property
     def iteration(self) -> int:
+        """The number of steps so far, with those from before a restore."""
         return self._iteration
 
     training_iteration = iteration
 
     @property
     def logdir(self) -> str:
+        """A local folder for the trial's own files."""
         if active := session.current():
             return active.work_dir
         if self._logdir is None:
@@ -111,22 +151,26 @@ class Trainable:
 
     @property
     def trial_id(self) -> str:
+        """The trial's id, or "default" outside Tune."""
         return active.launch.job if (active := session.current()) else "default"
 
     @property
     def trial_name(self) -> str:
+        """The trial's name, or "default" outside Tune."""
         return active.launch.job_name if (active := session.current()) else "default"
 
     @property
     def trial_resources(self) -> PlacementGroupFactory | None:
+        """What the trial has reserved, or None outside Tune."""
         active = session.current()
         return PlacementGroupFactory._from_request(active.launch.request) if active else None
 
     def get_config(self) -> dict[str, Any]:
+        """The trial's config."""
         return self.config
 
     def train(self) -> dict[str, Any]:
-        """One `step`, with the keys that Tune fills in."""
+        """Takes one `step`, and returns its metrics with the keys that Tune adds."""
         began = time.perf_counter()
         metrics = self.step()
         if not isinstance(metrics, Mapping):
@@ -156,7 +200,11 @@ class Trainable:
         return self._last_result
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> TrainingResult:
-        """Saves into that folder, or a new temporary one. `restore` takes what this returns."""
+        """Calls `save_checkpoint`, and returns the checkpoint with the last result, for `restore`.
+
+        Args:
+            checkpoint_dir: The folder to save in. By default, a new temporary one.
+        """
         import tempfile
 
         folder = os.fspath(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint_"))
@@ -177,6 +225,11 @@ class Trainable:
     def restore(
         self, checkpoint_path: TrainingResult | checkpoints.Checkpoint | str | os.PathLike[str]
     ) -> None:
+        """Calls `load_checkpoint`.
+
+        Args:
+            checkpoint_path: A checkpoint, its path, or what `save` returned, which restores the counters too.
+        """
         source = checkpoint_path
         if isinstance(source, TrainingResult):
             self._start_from(source.metrics)
@@ -191,6 +244,12 @@ class Trainable:
                 self.load_checkpoint(folder)
 
     def reset(self, new_config: dict[str, Any], storage: None = None) -> bool:
+        """Calls `reset_config`. If that returns True, so does this, and the counters start over.
+
+        Args:
+            new_config: The new trial's config.
+            storage: Refused, as in the constructor.
+        """
         _refuse_storage(storage)
         self.config = new_config
         if not self.reset_config(new_config):
@@ -199,6 +258,7 @@ class Trainable:
         return True
 
     def stop(self) -> None:
+        """Calls `cleanup`."""
         self.cleanup()
 
     def _start_from(self, result: Mapping[str, Any]) -> None:

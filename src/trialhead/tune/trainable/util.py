@@ -31,7 +31,7 @@ def is_class_trainable(trainable: Any) -> bool:
 
 
 def call_problem(function: Any, /, *arguments: Any, **keywords: Any) -> str | None:
-    """Why its signature rules out that call, if it does."""
+    """Why the function's signature rules out that call, or None if it allows it."""
     import inspect
 
     try:
@@ -44,9 +44,18 @@ def call_problem(function: Any, /, *arguments: Any, **keywords: Any) -> str | No
 
 
 def with_parameters(trainable: Any, **kwargs: Any) -> Any:
-    """Passes large objects to the function, or to `setup`, as keywords.
+    """Returns a trainable that is given large objects, which are kept out of its config.
 
     They are serialised once. Arrays and tensors are mapped by each trial, not copied for each.
+
+    Args:
+        trainable: A function or a `Trainable` subclass.
+        kwargs: Passed by keyword to the function, or to `setup`, after the config.
+
+    Example:
+        >>> trainable = tune.with_parameters(lambda config, rows: {"rows": len(rows)}, rows=range(1000))
+        >>> trainable({})
+        {'rows': 1000}
     """
     _check_trainable(trainable, "with_parameters")
     if not is_class_trainable(trainable):
@@ -62,7 +71,16 @@ def with_parameters(trainable: Any, **kwargs: Any) -> Any:
 
 
 def with_resources(trainable: Any, resources: Any) -> Any:
-    """Says what each trial needs: a dict, a `PlacementGroupFactory`, or a function of the config."""
+    """Returns a trainable whose trials each reserve these resources. That decides how many run at once.
+
+    Args:
+        trainable: A function or a `Trainable` subclass.
+        resources: A dict with "cpu", "gpu", "memory" in bytes or a custom resource; a
+            `PlacementGroupFactory`; or a function of the config that returns either.
+
+    Example:
+        >>> trainable = tune.with_resources(lambda config: {"loss": 0.5}, {"cpu": 2, "gpu": 0.5})
+    """
     _check_trainable(trainable, "with_resources")
     if not callable(resources):
         request_from(resources)

@@ -12,13 +12,21 @@ from trialhead.tune.trainable import Trainable
 
 
 def date_str() -> str:
+    """The time now, as it is written in the names of runs' folders."""
     return timestamp()
 
 
 def flatten_dict(
     dt: Mapping[Any, Any], delimiter: str = "/", prevent_delimiter: bool = False, flatten_list: bool = False
 ) -> dict[Any, Any]:
-    """One level, with keys such as "a/b". `prevent_delimiter` refuses a key that already has it."""
+    """Returns a dict of one level, with keys such as "a/b".
+
+    Args:
+        dt: A nested dict.
+        delimiter: What joins the keys.
+        prevent_delimiter: Refuses a key that already holds the delimiter.
+        flatten_list: Flattens lists too, by position.
+    """
     flat: dict[Any, Any] = {}
     for key, value in dt.items():
         if prevent_delimiter and delimiter in str(key):
@@ -33,7 +41,12 @@ def flatten_dict(
 
 
 def merge_dicts(d1: Mapping[Any, Any], d2: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A deep copy of `d1`, with `d2` laid over it section by section."""
+    """Merges two nested dicts into a new one.
+
+    Args:
+        d1: The base, which is copied deeply.
+        d2: The values that are added, or that replace those of `d1`.
+    """
     merged = copy.deepcopy(dict(d1))
     for key, value in d2.items():
         both_sections = isinstance(merged.get(key), dict) and isinstance(value, dict)
@@ -42,7 +55,14 @@ def merge_dicts(d1: Mapping[Any, Any], d2: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def unflattened_lookup(flat_key: str, lookup: Any, delimiter: str = "/", **kwargs: Any) -> Any:
-    """`lookup["a"][0]` for the key "a/0". With `default=`, a missing key gives that."""
+    """Finds a nested value: `lookup["a"][0]` for the key "a/0".
+
+    Args:
+        flat_key: Keys and positions, joined by the delimiter.
+        lookup: Nested dicts and lists.
+        delimiter: What joins the keys.
+        kwargs: `default` is returned for a missing key, in place of raising `KeyError`.
+    """
     if flat_key in lookup:
         return lookup[flat_key]
     try:
@@ -58,7 +78,13 @@ def unflattened_lookup(flat_key: str, lookup: Any, delimiter: str = "/", **kwarg
 def validate_save_restore(
     trainable_cls: type[Trainable], config: dict[str, Any] | None = None, num_gpus: int = 0
 ) -> bool:
-    """Trains one instance for three steps, and has another go on from its checkpoint, in this process."""
+    """Trains one instance for three steps, and has another go on from its checkpoint, in this process.
+
+    Args:
+        trainable_cls: The `Trainable` subclass to check.
+        config: Given to both instances.
+        num_gpus: Must be 0. The check sees this process's GPUs.
+    """
     if num_gpus:
         raise ValueError(
             f"num_gpus is {num_gpus}. Remove it: the check runs here, and sees this process's GPUs."

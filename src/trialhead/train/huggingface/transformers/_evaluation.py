@@ -19,7 +19,7 @@ from trialhead.train.data import Batches
 
 
 def loader_of_all_rows(batches: Batches, args: Any) -> Any:
-    """Every rank holds the whole table, so the batches can be dealt out whole, as one process forms them."""
+    """A loader that batches the whole table as one process would, and gives each rank whole batches."""
 
     def read(rows: list[int]) -> Any:
         batch = batches._read(np.array(rows, np.int64))
@@ -31,7 +31,7 @@ def loader_of_all_rows(batches: Batches, args: Any) -> Any:
 
 
 class _WholeBatches(BatchSamplerShard):  # type: ignore[misc]
-    """Accelerate fills the last batch up with other rows, which then count in that batch's loss."""
+    """Gives each rank whole batches. Accelerate would pad the last with rows that then count in its loss."""
 
     def __len__(self) -> int:
         return math.ceil(len(self.batch_sampler) / int(self.num_processes))
@@ -45,7 +45,7 @@ class _WholeBatches(BatchSamplerShard):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def as_one_process(trainer: Any, loader: Any) -> Iterator[None]:
-    """Holds for one evaluation loop. A stream, or a sampler of the user's own, is left to Transformers."""
+    """Makes one evaluation loop score each row once. A stream or a user's sampler is left to Transformers."""
     args, accelerator = trainer.args, trainer.accelerator
     sampler = whole = getattr(loader, "batch_sampler", None)
     if isinstance(sampler, BatchSamplerShard):

@@ -81,7 +81,7 @@ def _ranks() -> Ranks:
 
 
 def _files_to_upload(saved: Path) -> list[str]:
-    """Each rank saves its generators' state, to a folder that rank 0 may or may not see."""
+    """All of rank 0's files, or those of this rank that rank 0 doesn't see, such as its random state."""
     ranks = _ranks()
     if ranks.world_size > 1:
         barrier()

@@ -15,7 +15,11 @@ _T = TypeVar("_T")
 
 
 def prepare_trainer(trainer: _T) -> _T:
-    """Returns the same trainer, which now takes `iter_torch_batches(...)` and evaluates each row once."""
+    """Returns the same trainer, which now takes `iter_torch_batches(...)` and evaluates each row once.
+
+    Args:
+        trainer: A Transformers `Trainer` that was made inside the training loop.
+    """
     theirs: Any = trainer
     workers = active_session("huggingface.transformers.prepare_trainer").launch.ranks.world_size
     if theirs.args.world_size != workers:
@@ -56,7 +60,7 @@ class _ReadsShards:
 
 
 class _Stream(IterableDataset[Any]):
-    """Has no length, which the trainer would take for a number of examples."""
+    """The batches as a data set without a length, which the trainer would take for a number of examples."""
 
     def __init__(self, batches: Batches) -> None:
         self._batches = batches

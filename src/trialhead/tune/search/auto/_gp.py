@@ -80,7 +80,7 @@ def _cholesky(kernel: Array, noise: float | Array) -> Array:
 
 
 class Posterior:
-    """What the process believes about the loss everywhere, given the losses at `points`.
+    """The process's prediction of the loss at any point, given the losses at `points`.
 
     The `pending` trials are taken to end exactly as predicted, so that the next one goes elsewhere.
     """

@@ -121,7 +121,7 @@ class ModelSearch(Searcher):
         self._first_cubes = [self._make_cube(pin(space, point)) for point in self._first_points]
 
     def _filled(self, point: Array) -> Array:
-        """An earlier trial's point may lack a key."""
+        """The point with the middle of each axis that it lacks, as an earlier trial's may."""
         filled: Array = self._cube.snap(np.nan_to_num(point, nan=0.5)[None])[0]
         return filled
 
@@ -187,7 +187,7 @@ class ModelSearch(Searcher):
         self._evaluated.append((parameters, None if error or value is None else float(value)))
 
     def _start_from(self, argument: str, source: Any) -> None:
-        """A restore gets the trials themselves as that argument, as their run may change or go away."""
+        """Reads an earlier run. A restore gets its trials as `argument`, since the run may change."""
         trials = read_earlier_trials(argument, source)
         self._earlier_run, self._is_from_a_run = (argument, trials), not isinstance(source, list | tuple)
         args, kwargs = self._constructed_with
@@ -245,7 +245,7 @@ class ModelSearch(Searcher):
             )
 
     def _next_config(self) -> dict[str, Any] | None:
-        """None ends the search."""
+        """A starting point, a spread-out one during warm-up, or the model's choice. None ends the search."""
         rng = np.random.default_rng([self._seed, self._suggested])
         seed = f"{self._seed}/{self._suggested}"
         if self._suggested < len(self._first_cubes):
@@ -258,7 +258,7 @@ class ModelSearch(Searcher):
             return self._pick(self._rank(rng), seed)
 
     def _spread(self, rng: np.random.Generator) -> Array:
-        """Any leads, the next row of a Latin hypercube, and random points in case that one was tried."""
+        """The best earlier configs, the next row of a Latin hypercube, and random points as a fallback."""
         rows = max(self._warmup_size(), 1)
         block, row = divmod(self._suggested - len(self._first_cubes), rows)
         strata = np.random.default_rng([self._seed, block, 1]).random((rows, self._cube.size)).argsort(axis=0)
@@ -337,7 +337,7 @@ class ModelSearch(Searcher):
 
 
 def _label(space: Any) -> str:
-    """The same for a space that was stored and has come back."""
+    """Text that identifies a space, and stays the same once the space has been stored and loaded."""
     return re.sub(
         r" at 0x[0-9a-fA-F]+",
         "",

@@ -27,9 +27,12 @@ class AutoSearch(ModelSearch):
         mode: "min" or "max". Defaults to the run's.
         points_to_evaluate: Configs to try first. Keys that they leave out are drawn at random.
         seed: Wins over `TuneConfig(seed=)`.
-        warm_start: Earlier trials to learn from: a `ResultGrid`, the path of a run, or a list of
-            `(config, result)` pairs, in which a result of None means that the trial failed. Of trials
-            that ran with other constants, it only tries the best configs first.
+        warm_start: Earlier trials to learn from: a `ResultGrid`, the path of a run, or a list of `(config,
+            result)` pairs, in which a result of None means that the trial failed. Of trials that ran with
+            other constants, it only tries the best configs first.
+
+    Example:
+        >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, search_alg="auto")
     """
 
     def __init__(

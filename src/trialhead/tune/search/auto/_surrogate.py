@@ -46,9 +46,9 @@ class Surrogate:
         self._settings = np.empty(0)
 
     def schedule_refit(self) -> None:
-        """Call this for every suggestion, made or replayed.
+        """Notes the losses that the next fit will see. Call it for every suggestion, made or replayed.
 
-        It only notes what the next fit is to see. So a replay fits nothing, and still leads to the same fit.
+        A replay therefore fits nothing, and still leads to the same fit.
         """
         reported = self._history.reported
         if reported and reported >= self._refit_at:

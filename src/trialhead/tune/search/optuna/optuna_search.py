@@ -35,6 +35,10 @@ class OptunaSearch(Adapter):
         storage: An Optuna storage, or its URL.
         seed: Wins over the sampler's seed and over `TuneConfig(seed=)`.
         evaluated_rewards: Known results of `points_to_evaluate`, which then aren't run.
+
+    Example:
+        >>> from trialhead.tune.search.optuna import OptunaSearch
+        >>> config = tune.TuneConfig(metric="loss", mode="min", search_alg=OptunaSearch(seed=0))
     """
 
     _features = ("conditions", "steps")
