@@ -1,4 +1,3 @@
-import codecs
 import os
 import traceback
 
@@ -16,6 +15,7 @@ DATA_DIR='/data/café'
 URL=https://example.org/a?b=1#part
 EMPTY=
 """
+OTHER_ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 VALUES = {
     "WANDB_MODE": "offline",
     "GREETING": "two words",
@@ -35,17 +35,13 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_a_file_reads_the_same_however_it_was_saved(read, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_file_reads_the_same_with_any_line_ends_and_byte_order_mark(read, encoding, newline):
     assert read(TEXT.replace("\n", newline).encode(encoding)) == VALUES
 
 
 def test_files_that_were_joined_read_as_one_and_the_later_value_wins(read):
-    assert read(TEXT.encode("utf-8-sig") + "# More\nEMPTY=no\x1a".encode("utf-8-sig")) == VALUES | {
-        "EMPTY": "no"
-    }
+    assert read(TEXT.encode("utf-8-sig") + "# More\nEMPTY=no".encode("utf-8-sig")) == VALUES | {"EMPTY": "no"}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +53,8 @@ def test_files_that_were_joined_read_as_one_and_the_later_value_wins(read):
         (r'A="\$KNOWN"', "$KNOWN"),
         ("A=pa$$word", "pa$$word"),
         ("A=${UNKNOWN:-else}", "else"),
+        ("B=\nA=${B:-else}", "else"),
+        (r"A=\${KNOWN:+x}", "${KNOWN:+x}"),
         ("A=$(whoami)", "$(whoami)"),
         ("B=1\nA=$B$B", "11"),
         ("A=\xa01\xa0", "1"),
@@ -74,7 +72,8 @@ def test_adding_to_an_unset_path_does_not_add_the_working_folder(read, monkeypat
 
 
 @pytest.mark.parametrize(
-    "line", ["hunter2", "A: hunter2", 'A="hunter2', "set A=hunter2", "A=hunter2\0", "A=\u201chunter2\u201d"]
+    "line",
+    ["hunter2", "A: hunter2", 'A="hunter2', "set A=hunter2", "A=${B:+hunter2}", "A=\u201chunter2\u201d"],
 )
 def test_a_bad_line_is_named_by_its_number_and_never_shown(read, line):
     with pytest.raises(ValueError, match="Line 3 of") as raised:
@@ -84,8 +83,12 @@ def test_a_bad_line_is_named_by_its_number_and_never_shown(read, line):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(codecs.BOM_UTF16_LE + b"A\0=", "cut off"), (b"A" * (2 << 20), "larger than")],
-    ids=["cut", "huge"],
+    [
+        *((TEXT.encode(it), "Save it as UTF-8") for it in OTHER_ENCODINGS),
+        (b"A=1\0", "Save it as UTF-8"),
+        (b"A" * (2 << 20), "larger than"),
+    ],
+    ids=[*OTHER_ENCODINGS, "binary", "huge"],
 )
 def test_what_is_no_env_file_is_refused(read, content, words):
     with pytest.raises(ValueError, match=words):

@@ -87,7 +87,7 @@ def test_all_that_the_table_lists_can_be_imported_and_a_refusal_gives_advice():
     for (module, name), supported in table().items():
         thing = ours(module, name)
         if supported:
-            assert "refused" not in type(thing).__module__ and not hasattr(thing, "_advice"), name
+            assert "refused" not in type(thing).__module__, name
         else:
             assert re.search(r"[.:] [A-Z]\w+ .*\.$", refusal_of(thing)), name
 

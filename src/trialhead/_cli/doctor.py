@@ -35,7 +35,7 @@ def doctor(
     json: JsonOption = False,
 ) -> int:
     """Check a machine or cluster before a run: workers, versions, storage, limits and links."""
-    from trialhead._doctor.deadline import Deadline
+    from trialhead._doctor.check import Deadline
     from trialhead._doctor.examine import examine
     from trialhead._setup.env_file import read_env_file
     from trialhead._setup.location import parent_storage

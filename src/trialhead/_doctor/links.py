@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trialhead._doctor.check import Check
-from trialhead._doctor.crew import Crew
+from trialhead._doctor.probes import Prober
 from trialhead._model.errors import BlockedLinkError
 from trialhead._model.resources import Node
 from trialhead._model.units import count_of
@@ -21,23 +21,23 @@ MAX_LISTED = 6
 MAX_THREADS = 256
 
 
-def check_links(crew: Crew, nodes: Sequence[Node]) -> Check:
-    timeout_s = min(CONNECT_TIMEOUT_S, crew.deadline.seconds / 3)
-    errands = [crew.start(node, _listen_and_knock, (node.ip, timeout_s)) for node in nodes]
+def check_links(prober: Prober, nodes: Sequence[Node]) -> Check:
+    timeout_s = min(CONNECT_TIMEOUT_S, prober.deadline.seconds / 3)
+    probes = [prober.start(node, _listen_and_connect, (node.ip, timeout_s)) for node in nodes]
     try:
-        crew.wait(errands, "opening a port", together=True)
-        doors = [(errand.node.ip, errand.value) for errand in errands]
-        if not any(errand.failure for errand in errands):
-            crew.go_on(errands, doors)
-            crew.wait(errands, "connecting to the other nodes", together=True)
-        if broken := [f"On {errand.node.host}: {errand.failure}" for errand in errands if errand.failure]:
+        prober.wait(probes, "opening a port", together=True)
+        addresses = [(probe.node.ip, probe.value) for probe in probes]
+        if not any(probe.failure for probe in probes):
+            prober.go_on(probes, addresses)
+            prober.wait(probes, "connecting to the other nodes", together=True)
+        if broken := [f"On {probe.node.host}: {probe.failure}" for probe in probes if probe.failure]:
             return Check("links", "failed", "\n".join(broken))
     finally:
-        crew.dismiss(errands)
+        prober.dismiss(probes)
     blocked = [
-        BlockedLinkError(errand.node.host, target.host, port, cause)
-        for errand in errands
-        for target, (_, port), cause in zip(nodes, doors, errand.value, strict=True)
+        BlockedLinkError(probe.node.host, target.host, port, cause)
+        for probe in probes
+        for target, (_, port), cause in zip(nodes, addresses, probe.value, strict=True)
         if cause
     ]
     if not blocked:
@@ -48,15 +48,15 @@ def check_links(crew: Crew, nodes: Sequence[Node]) -> Check:
     return Check("links", "failed", "\n".join([str(first), *lines, *more]))
 
 
-def _listen_and_knock(link: Link, argument: tuple[str, float]) -> None:
-    """Tells its port, then what went wrong at each door, and listens until it is dismissed."""
+def _listen_and_connect(link: Link, argument: tuple[str, float]) -> None:
+    """Tells its port, then what went wrong at each address, and listens until it is dismissed."""
     ip, timeout_s = argument
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with socket.create_server(("", 0), family=family, backlog=4096) as server:
         threading.Thread(target=_accept, args=(server,), daemon=True).start()
-        doors = link.call(server.getsockname()[1])
+        addresses = link.call(server.getsockname()[1])
         with ThreadPoolExecutor(MAX_THREADS) as pool:
-            causes = list(pool.map(lambda door: _knock(door, timeout_s), doors))
+            causes = list(pool.map(lambda address: _try_connecting(address, timeout_s), addresses))
         link.call(causes)
 
 
@@ -70,9 +70,9 @@ def _accept(server: socket.socket) -> None:
         threading.Thread(target=answer, args=(server.accept()[0],), daemon=True).start()
 
 
-def _knock(door: tuple[str, int], timeout_s: float) -> str | None:
+def _try_connecting(address: tuple[str, int], timeout_s: float) -> str | None:
     try:
-        connection = socket.create_connection(door, timeout_s)
+        connection = socket.create_connection(address, timeout_s)
     except OSError as error:
         return error.strerror or f"no answer in {timeout_s:.2g} s"
     with connection, contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 from trialhead._doctor.check import Check, Status, format_time
-from trialhead._doctor.crew import Crew, Errand
+from trialhead._doctor.probes import Probe, Prober
 from trialhead._doctor.survey import Survey, digests, survey
 from trialhead._model.resources import Node, Resources, describe
 from trialhead._model.units import count_of, format_bytes
@@ -19,19 +19,19 @@ ALWAYS_SHOWN = ("trialhead", "ray", "torch", "numpy")
 _ADDED_TO = ("PYTHONPATH", "RAY_ADDRESS", "RAY_NAMESPACE")  # By the engine, on their way to a worker.
 
 
-def check_nodes(crew: Crew, env: Mapping[str, str]) -> dict[str, list[Check]]:
+def check_nodes(prober: Prober, env: Mapping[str, str]) -> dict[str, list[Check]]:
     """By node id. A node that can't start a worker gets no check after that one."""
-    first = crew.run(crew.engine.nodes(), "looking at its machine", survey, list(env))
-    started = [errand.node for errand in first if not errand.failure]
-    second = {errand.node.id: errand for errand in crew.run(started, "starting", _nothing)}
+    first = prober.run(prober.engine.nodes(), "looking at its machine", survey, list(env))
+    started = [probe.node for probe in first if not probe.failure]
+    second = {probe.node.id: probe for probe in prober.run(started, "starting", _nothing)}
     driver = survey(None, ())
     wanted = digests({**os.environ, **env}, env)
     return {
-        errand.node.id: [
-            Check(kind, *verdict, errand.node.host)
-            for kind, verdict in _verdicts(errand, second.get(errand.node.id), driver, wanted, env)
+        probe.node.id: [
+            Check(kind, *verdict, probe.node.host)
+            for kind, verdict in _verdicts(probe, second.get(probe.node.id), driver, wanted, env)
         ]
-        for errand in first
+        for probe in first
     }
 
 
@@ -40,8 +40,8 @@ def _nothing(link: object, argument: None) -> None:
 
 
 def _verdicts(
-    first: Errand,
-    second: Errand | None,
+    first: Probe,
+    second: Probe | None,
     driver: Survey,
     wanted: Mapping[str, bytes],
     from_file: Collection[str],
@@ -57,7 +57,7 @@ def _verdicts(
             ("failed", f"No worker runs on {node.host}. {why}" + f"\n{fix}" * node.is_remote),
         )
         return
-    cold, warm = (format_time(errand.start_s or 0) for errand in (first, second))
+    cold, warm = (format_time(probe.start_s or 0) for probe in (first, second))
     yield "worker start", ("ok", f"{cold} for the first, {warm} for the next")
     yield "versions", judge_versions(seen, driver)
     yield "environment", judge_environment(seen.variables, wanted, from_file)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trialhead._doctor.check import Check, Status, format_time
-from trialhead._doctor.crew import Crew, Errand
+from trialhead._doctor.probes import Probe, Prober
 from trialhead._model.errors import StorageNotSharedError, TrialheadError
 from trialhead._model.resources import Node
 from trialhead._model.units import format_bytes
@@ -20,7 +20,7 @@ SAMPLE_BYTES = 1_000_000
 _SAMPLE = "from-the-driver"
 
 
-def check_storage(crew: Crew, nodes: Sequence[Node], storage: Storage, is_default: bool) -> list[Check]:
+def check_storage(prober: Prober, nodes: Sequence[Node], storage: Storage, is_default: bool) -> list[Check]:
     """The driver's own check comes first. Leaves nothing behind."""
     # Without --storage, the user may never mean to use this place.
     failed: Status = "warning" if is_default else "failed"
@@ -28,7 +28,9 @@ def check_storage(crew: Crew, nodes: Sequence[Node], storage: Storage, is_defaul
     scratch, sample = storage.child(f".trialhead-doctor-{os.urandom(6).hex()}"), os.urandom(SAMPLE_BYTES)
 
     def begin() -> None:
-        crew.deadline.begin("storage", f"waiting for {storage.uri}", "Check that its server or mount is up.")
+        prober.deadline.begin(
+            "storage", f"waiting for {storage.uri}", "Check that its server or mount is up."
+        )
 
     begin()
     with _without_new_folders(storage):
@@ -40,18 +42,18 @@ def check_storage(crew: Crew, nodes: Sequence[Node], storage: Storage, is_defaul
         checks = [Check("storage", "warning", warning) for warning in warnings]
         checks = checks or [Check("storage", "ok", f"the driver can write at {storage.uri}")]
         try:
-            errands = crew.run(nodes, f"waiting for {storage.uri}", _write_and_read, pickle.dumps(scratch))
-            for errand in errands:
+            probes = prober.run(nodes, f"waiting for {storage.uri}", _write_and_read, pickle.dumps(scratch))
+            for probe in probes:
                 begin()
-                if problem := _problem(errand, storage, scratch, sample):
-                    checks.append(Check("storage", failed, problem + hint, errand.node.host))
+                if problem := _problem(probe, storage, scratch, sample):
+                    checks.append(Check("storage", failed, problem + hint, probe.node.host))
                 else:
-                    write, read = map(format_time, errand.value[1:])
+                    write, read = map(format_time, probe.value[1:])
                     detail = f"wrote {format_bytes(SAMPLE_BYTES)} in {write}, and read it back in {read}"
-                    checks.append(Check("storage", "ok", detail, errand.node.host))
+                    checks.append(Check("storage", "ok", detail, probe.node.host))
         finally:
             begin()
-            with contextlib.suppress(StorageError):  # The probe has said so, if deletes fail.
+            with contextlib.suppress(StorageError):  # `storage.probe` has said so, if deletes fail.
                 scratch.remove_folder("")
     return checks
 
@@ -71,15 +73,15 @@ def _write_and_read(link: object, pickled: bytes) -> tuple[str, float, float] | 
     return name, written - began, time.perf_counter() - written
 
 
-def _problem(errand: Errand, storage: Storage, scratch: Storage, sample: bytes) -> str | None:
-    host = errand.node.host
-    if errand.failure:
-        advice = " To give variables to every node, use an env file." * ("credentials" in errand.failure)
-        return f"Node {host} cannot use {storage.uri}. {errand.failure}{advice}"
-    if errand.value is None:
+def _problem(probe: Probe, storage: Storage, scratch: Storage, sample: bytes) -> str | None:
+    host = probe.node.host
+    if probe.failure:
+        advice = " To give variables to every node, use an env file." * ("credentials" in probe.failure)
+        return f"Node {host} cannot use {storage.uri}. {probe.failure}{advice}"
+    if probe.value is None:
         return str(StorageNotSharedError(storage.uri, host))
     try:
-        if scratch.read(errand.value[0]) == sample:
+        if scratch.read(probe.value[0]) == sample:
             return None
     except FileNotFoundError:
         pass

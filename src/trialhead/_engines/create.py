@@ -66,11 +66,9 @@ def _ray_engine(settings: EngineSettings) -> Engine:
     from trialhead._engines.launchers.agent.launcher import AgentLauncher
     from trialhead._engines.ray.cluster import connect
     from trialhead._engines.transports.ray.transport import RayTransport
-    from trialhead._worker import ray_core
 
     cluster = connect(settings)
     allocator, transport = RayAllocator(cluster.node_types, settings), RayTransport(cluster, settings)
-    launcher = AgentLauncher(
-        transport, allocator, settings.memory, _SPARE_MEMORY_UNDER_RAY, [ray_core.__name__]
+    return Engine(
+        "ray", allocator, AgentLauncher(transport, allocator, settings.memory, _SPARE_MEMORY_UNDER_RAY)
     )
-    return Engine("ray", allocator, launcher)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -13,6 +15,7 @@ Resources = dict[str, float]
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+_SPELLINGS = {"cpu": "CPU", "gpu": "GPU"}
 LOCAL_NODE = "local"  # The id of the driver's own machine, in a run that uses no cluster.
 
 
@@ -94,3 +97,24 @@ def total(bundles: Iterable[Mapping[str, float]]) -> Resources:
 
 def describe(resources: Mapping[str, float]) -> str:
     return ", ".join(format_amount(name, amount) for name, amount in resources.items() if amount) or "nothing"
+
+
+def read_bundle(asked: Any, setting: str) -> Resources:
+    """Checks a request as users write it. `setting` is where they wrote it."""
+    if not isinstance(asked, Mapping):
+        raise TypeError(f'{setting} got {asked!r}. Give a dict such as {{"cpu": 2, "gpu": 0.5}}.')
+    items = [(name, amount) for name, amount in asked.items() if name != "custom_resources"]
+    bundle: Resources = {}
+    for name, amount in (*items, *(asked.get("custom_resources") or {}).items()):
+        name = _SPELLINGS.get(name, name)
+        is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
+        if not isinstance(name, str) or not is_number or not 0 <= amount < math.inf or 0 < amount < 1e-4:
+            raise ValueError(
+                f"{setting} asks for {amount!r} of {name!r}. Give 0, or a number from 0.0001 up."
+            )
+        if name in bundle:
+            raise ValueError(f"{setting} names {name} twice, in {dict(asked)}. Keep one.")
+        if name == "GPU" and amount > 1 and amount % 1:
+            raise ValueError(f"{setting} asks for {amount} GPU. Give a fraction of one GPU, or whole GPUs.")
+        bundle[name] = float(amount)
+    return {name: amount for name, amount in bundle.items() if amount}

@@ -1,14 +1,18 @@
-"""Process trees, from /proc where there is one."""
+"""Lists process trees, from /proc where there is one, and ties a process to its parent and descendants."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Container
+import signal
+import sys
+from collections.abc import Callable, Container
 
 from trialhead._os.cgroups import read_text
 
 _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PF_EXITING = 0x4
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def children_of(pid: int) -> list[int]:
@@ -48,3 +52,24 @@ def is_exiting(pid: int) -> bool:
     """True before its sockets close, and so before any peer can have failed because of it."""
     fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return bool(fields) and bool(int(fields[6]) & _PF_EXITING)
+
+
+def adopt_orphans() -> None:
+    """Then even a daemon stays a descendant, and can be found. Only on Linux."""
+    _prctl()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    """Only on Linux."""
+    _prctl()(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+@functools.cache
+def _prctl() -> Callable[..., object]:
+    if sys.platform != "linux":
+        return lambda *arguments: None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    return prctl

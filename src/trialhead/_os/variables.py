@@ -1,9 +1,10 @@
-"""Reads the environment variables that tune a run."""
+"""Parses the environment variables that tune a run. An empty one counts as not set."""
 
 from __future__ import annotations
 
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -64,6 +65,28 @@ def count_from_env(name: str, default: int = 1, env: Mapping[str, str] = os.envi
     return int(text) if text.isdecimal() else default
 
 
+def finite_seconds_from_env(name: str, default: float = 0, env: Mapping[str, str] = os.environ) -> float:
+    text, least = env.get(name, ""), _LEAST_SECONDS.get(name, 0)
+    if text and not least <= _number(text) < math.inf:
+        raise ValueError(f"{name} is {text!r}. Set it to a number of seconds, {least:g} or more.")
+    return float(text or default)
+
+
+def start_method(name: str = "TRIALHEAD_START_METHOD", env: Mapping[str, str] = os.environ) -> str:
+    return _one_of(("fork", "spawn"), name, env) or ("fork" if sys.platform == "linux" else "spawn")
+
+
+def yes_or_flag_from_env(name: str, env: Mapping[str, str]) -> bool:
+    text = env.get(name, "").strip().lower()
+    return text == "yes" if text in ("yes", "no") else flag_from_env(name, env=env)
+
+
+def _one_of(choices: tuple[str, ...], name: str, env: Mapping[str, str]) -> str:
+    if (text := env.get(name, "")) not in ("", *choices):
+        raise ValueError(f"{name} is {text!r}. Set it to {' or '.join(choices)}.")
+    return text
+
+
 def _number(text: str) -> float:
     try:
         return float(text)
@@ -71,34 +94,20 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def _check_at_least(least: float, name: str, env: Mapping[str, str]) -> None:
-    if env[name] and not least <= _number(env[name]) < math.inf:
-        raise ValueError(f"{name} is {env[name]!r}. Set it to a number of seconds, {least:g} or more.")
-
-
-def _check_one_of(choices: tuple[str, ...], name: str, env: Mapping[str, str]) -> None:
-    if env[name] and env[name] not in choices:
-        raise ValueError(f"{name} is {env[name]!r}. Set it to {' or '.join(choices)}.")
-
-
-def _check_yes_or_no(name: str, env: Mapping[str, str]) -> None:
-    if env[name].strip().lower() not in ("yes", "no"):
-        flag_from_env(name, env=env)
-
-
+_LEAST_SECONDS = {"TRIALHEAD_LEASE_TIMEOUT_S": 0.1}
 _CHECKS: dict[str, Callable[..., object]] = {
-    "RAY_AIR_FULL_TRACEBACKS": partial(_check_one_of, ("0", "1")),
+    "RAY_AIR_FULL_TRACEBACKS": partial(_one_of, ("0", "1")),
     "RAY_CHDIR_TO_TRIAL_DIR": flag_from_env,
     "RAY_TRAIN_COLLECTIVE_TIMEOUT_S": seconds_from_env,
     "RAY_TRAIN_COLLECTIVE_WARN_INTERVAL_S": seconds_from_env,
     "RAY_worker_register_timeout_seconds": seconds_from_env,
-    "SKYRL_LD_LIBRARY_PATH_EXPORT": _check_yes_or_no,
+    "SKYRL_LD_LIBRARY_PATH_EXPORT": yes_or_flag_from_env,
     "SKYRL_RAY_PG_TIMEOUT_IN_S": seconds_from_env,
-    "TRIALHEAD_ACCEPT_JOURNAL_DAMAGE": partial(_check_one_of, ("0", "1")),
-    "TRIALHEAD_LEASE_TIMEOUT_S": partial(_check_at_least, 0.1),
+    "TRIALHEAD_ACCEPT_JOURNAL_DAMAGE": partial(_one_of, ("0", "1")),
+    "TRIALHEAD_LEASE_TIMEOUT_S": finite_seconds_from_env,
     "TRIALHEAD_PREEMPTION_GRACE_S": seconds_from_env,
-    "TRIALHEAD_START_METHOD": partial(_check_one_of, ("fork", "spawn")),
-    "TRIALHEAD_STORAGE_RETRY_S": partial(_check_at_least, 0),
+    "TRIALHEAD_START_METHOD": start_method,
+    "TRIALHEAD_STORAGE_RETRY_S": finite_seconds_from_env,
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": flag_from_env,
     "TUNE_DISABLE_DATED_SUBDIR": flag_from_env,
     "TUNE_DISABLE_SIGINT_HANDLER": flag_from_env,

@@ -30,12 +30,12 @@ def pack(program: Any, what: str, parts: dict[str, Any]) -> Payload:
 
 
 def unpicklable(what: str, parts: dict[str, Any], error: Exception) -> TypeError:
-    from trialhead._project.unpicklable import find_culprit
+    from trialhead._project.unpicklable import find_unpicklable
 
-    trail, value = find_culprit(iter(parts.items()), set()) or ([], None)
-    culprit = f"{' -> '.join(trail)} is {short_repr(value)}" if trail else "something in it can't be pickled"
+    trail, value = find_unpicklable(iter(parts.items()), set()) or ([], None)
+    cause = f"{' -> '.join(trail)} is {short_repr(value)}" if trail else "something in it can't be pickled"
     return TypeError(
-        f"{what} can't be sent to a worker: {culprit} ({error}). Create that object inside the function, "
+        f"{what} can't be sent to a worker: {cause} ({error}). Create that object inside the function, "
         "and pass in only what is needed to create it."
     )
 

@@ -11,7 +11,7 @@ from trialhead._project.script_parts import code_objects
 from trialhead._worker import payload
 
 
-def find_culprit(parts: Iterator[tuple[str, Any]], seen: set[int]) -> tuple[list[str], Any] | None:
+def find_unpicklable(parts: Iterator[tuple[str, Any]], seen: set[int]) -> tuple[list[str], Any] | None:
     """The names that lead to it, and the object."""
     for name, value in parts:
         if id(value) in seen:
@@ -20,7 +20,7 @@ def find_culprit(parts: Iterator[tuple[str, Any]], seen: set[int]) -> tuple[list
         try:
             payload.dump(value)
         except Exception:
-            trail, innermost = find_culprit(_members(value), seen) or ([], value)
+            trail, innermost = find_unpicklable(_members(value), seen) or ([], value)
             return [name, *trail], innermost
     return None
 

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trialhead._engines import create
@@ -29,6 +29,11 @@ _RAY_SERVICE_OPTIONS = {
     ),
     **dict.fromkeys(("namespace", "job_config", "logging_config"), "It is for a Ray cluster."),
     **dict.fromkeys(("_node_ip_address", "_system_config", "_redis_password"), "It is for a Ray cluster."),
+}
+# The variable that each timeout is read from when it is not given, and its default.
+_TIMEOUTS = {
+    "placement_timeout_s": ("SKYRL_RAY_PG_TIMEOUT_IN_S", 180),
+    "worker_start_timeout_s": ("RAY_worker_register_timeout_seconds", 600),
 }
 _LOCAL_RUNTIME_ENV = ("env_vars", "working_dir", "py_modules", "excludes")
 
@@ -73,20 +78,27 @@ def init(
         raise RuntimeError(
             "trialhead.init was called twice. Call shutdown() first, or pass ignore_reinit_error=True."
         )
-    _settings = _settings_from(
+    memory = ray_options.pop("_memory", memory)
+    capacity = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
+    address = _address_to_use(address, [name for name, value in capacity.items() if value is not None])
+    runtime_env = dict(runtime_env or {})
+    _check_runtime(address, runtime_env, ray_options)
+    _check_capacity(num_gpus, memory, resources or {})
+    env = _worker_env(env_file, runtime_env)
+    _settings = EngineSettings(
         address,
-        num_cpus=num_cpus,
-        num_gpus=num_gpus,
-        memory=ray_options.pop("_memory", memory),
-        resources=resources,
-        labels=labels,
-        env_file=env_file,
-        placement_timeout_s=placement_timeout_s,
-        worker_start_timeout_s=worker_start_timeout_s,
-        runtime_env=runtime_env,
-        log_to_driver=log_to_driver is None or log_to_driver,
-        temp_dir=_temp_dir,
-        ray_options=ray_options,
+        None if num_cpus is None else _amount("num_cpus", num_cpus),
+        None if num_gpus is None else int(num_gpus),
+        None if memory is None else int(memory),
+        {name: _amount(f"resources[{name!r}]", amount) for name, amount in (resources or {}).items()},
+        dict(labels or {}),
+        env,
+        runtime_env,
+        _timeout("placement_timeout_s", placement_timeout_s, env),
+        _timeout("worker_start_timeout_s", worker_start_timeout_s, env),
+        log_to_driver is None or log_to_driver,
+        _temp_dir,
+        ray_options,
     )
     try:
         create_engine().nodes()
@@ -115,7 +127,10 @@ def cluster_resources() -> dict[str, float]:
 
 
 def current_settings() -> EngineSettings:
-    return _settings or _settings_from(None)
+    if _settings:
+        return _settings
+    timeouts: dict[str, Any] = {name: _timeout(name, None, {}) for name in _TIMEOUTS}
+    return EngineSettings(_address_to_use(None, ()), **timeouts)
 
 
 def start_template() -> None:
@@ -126,52 +141,28 @@ def create_engine() -> Engine:
     return create.engine_for(current_settings())
 
 
-def _address_to_use(given: str | None, sets_capacity: bool) -> str | None:
-    """A script that has called `ray.init` itself runs on that cluster."""
+def _address_to_use(given: str | None, capacity: Sequence[str]) -> str | None:
+    """A script that has called `ray.init` itself runs on that cluster, unless it declares a `capacity`."""
     if given is not None and not isinstance(given, str):
         raise TypeError(f'address is {given!r}. Give "auto", "local", or the head\'s host:port.')
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     # Under `trialhead run`, `ray` may be a stand-in.
     is_rays = is_initialized and not is_initialized.__module__.startswith("trialhead")
-    if not given and not sets_capacity and is_initialized and is_rays and is_initialized():
+    if not given and not capacity and is_initialized and is_rays and is_initialized():
         return "auto"
     address = (given or os.environ.get("RAY_ADDRESS") or "local").strip()
-    return None if address in ("local", "") else address
-
-
-def _settings_from(
-    address: str | None,
-    *,
-    num_cpus: float | None = None,
-    num_gpus: int | None = None,
-    memory: float | None = None,
-    resources: Mapping[str, float] | None = None,
-    labels: Mapping[str, str] | None = None,
-    env_file: str | os.PathLike[str] | None = None,
-    placement_timeout_s: float | None = None,
-    worker_start_timeout_s: float | None = None,
-    runtime_env: Mapping[str, Any] | None = None,
-    log_to_driver: bool = True,
-    temp_dir: str | None = None,
-    ray_options: Mapping[str, Any] | None = None,
-) -> EngineSettings:
-    capacity = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
-    declared = [name for name, value in capacity.items() if value is not None]
-    address = _address_to_use(address, bool(declared))
-    if address is not None and declared:
+    if address in ("local", ""):
+        return None
+    if capacity:
         raise ValueError(
-            f"{declared[0]} is the capacity of one machine, and the cluster at {address!r} has its own. "
+            f"{capacity[0]} is the capacity of one machine, and the cluster at {address!r} has its own. "
             'Remove it, or pass address="local" to stay on this machine.'
         )
-    runtime_env, ray_options = dict(runtime_env or {}), dict(ray_options or {})
-    if address is None:
-        _check_local(runtime_env, ray_options)
-    elif "worker_process_setup_hook" in runtime_env:
-        raise ValueError(
-            "runtime_env has worker_process_setup_hook, which runs in Ray's own workers, and a trial is not "
-            "one. Call that function at the start of your trainable."
-        )
-    for name in {"CPU", "GPU", "memory"}.intersection(resources or ()):
+    return address
+
+
+def _check_capacity(num_gpus: int | None, memory: float | None, resources: Mapping[str, float]) -> None:
+    for name in {"CPU", "GPU", "memory"}.intersection(resources):
         argument = {"CPU": "num_cpus", "GPU": "num_gpus"}.get(name, name)
         raise ValueError(
             f"resources has {name!r}. Pass that as {argument}=, and keep resources for your own."
@@ -180,6 +171,9 @@ def _settings_from(
         raise ValueError(f"num_gpus is {num_gpus!r}. Give a whole number; trials may ask for fractions.")
     if memory is not None and _amount("memory", memory) < 1e6:
         raise ValueError(f"memory is {memory!r}, and it is counted in bytes. For 4 GB, pass memory=4e9.")
+
+
+def _worker_env(env_file: str | os.PathLike[str] | None, runtime_env: Mapping[str, Any]) -> dict[str, str]:
     env = {}
     if env_file is not None:
         from trialhead._setup.env_file import read_env_file
@@ -189,26 +183,17 @@ def _settings_from(
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"runtime_env's env_vars must map text to text, and {name!r} doesn't. Use str().")
         env[name] = value
-    return EngineSettings(
-        address,
-        None if num_cpus is None else _amount("num_cpus", num_cpus),
-        None if num_gpus is None else int(num_gpus),
-        None if memory is None else int(memory),
-        {name: _amount(f"resources[{name!r}]", amount) for name, amount in (resources or {}).items()},
-        dict(labels or {}),
-        env,
-        runtime_env,
-        _timeout("placement_timeout_s", placement_timeout_s, "SKYRL_RAY_PG_TIMEOUT_IN_S", 180, env),
-        _timeout(
-            "worker_start_timeout_s", worker_start_timeout_s, "RAY_worker_register_timeout_seconds", 600, env
-        ),
-        log_to_driver,
-        temp_dir,
-        ray_options,
-    )
+    return env
 
 
-def _check_local(runtime_env: Mapping[str, Any], ray_options: dict[str, Any]) -> None:
+def _check_runtime(address: str | None, runtime_env: Mapping[str, Any], ray_options: dict[str, Any]) -> None:
+    if address is not None:
+        if "worker_process_setup_hook" in runtime_env:
+            raise ValueError(
+                "runtime_env has worker_process_setup_hook, which runs in Ray's own workers, and a trial is "
+                "not one. Call that function at the start of your trainable."
+            )
+        return
     if ray_options.pop("local_mode", False):
         raise ValueError("local_mode=True is not supported. To debug, call breakpoint() inside the trial.")
     given = {name for name, value in ray_options.items() if value is not None and value is not False}
@@ -217,7 +202,7 @@ def _check_local(runtime_env: Mapping[str, Any], ray_options: dict[str, Any]) ->
             f"trialhead.init has no argument {name!r} on one machine. Check its spelling, or remove it."
         )
     for name in sorted(given):
-        warnings.warn(f"{name} has no effect on one machine. {_RAY_SERVICE_OPTIONS[name]}", stacklevel=4)
+        warnings.warn(f"{name} has no effect on one machine. {_RAY_SERVICE_OPTIONS[name]}", stacklevel=3)
     for key in sorted(runtime_env.keys() - set(_LOCAL_RUNTIME_ENV)):
         raise ValueError(
             f"runtime_env has {key!r}. On one machine, trials run in this Python environment: install "
@@ -236,9 +221,10 @@ def _amount(name: str, value: Any) -> float:
     return float(value)
 
 
-def _timeout(name: str, value: float | None, variable: str, default: float, env: Mapping[str, str]) -> float:
+def _timeout(name: str, value: float | None, env: Mapping[str, str]) -> float:
     if value is not None:
         return math.inf if value == math.inf else _amount(name, value)
+    variable, default = _TIMEOUTS[name]
     return seconds_from_env(variable, default, env if variable in env else os.environ)
 
 

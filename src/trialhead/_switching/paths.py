@@ -44,9 +44,8 @@ class RayPaths:
         if not name.startswith("trialhead."):
             return None
         inner = name.removeprefix("trialhead.")
-        if (
-            inner in RAY_CORE
-        ):  # `from trialhead import x` drops the text of an AttributeError, and comes here.
+        # `from trialhead import x` drops the text of an AttributeError, and comes here.
+        if inner in RAY_CORE:
             raise ImportError(not_ours(inner), name=name)
         if inner in MOVED:
             return ModuleSpec(name, _Moved(MOVED[inner]), is_package=True)  # type: ignore[arg-type]
@@ -88,6 +87,8 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         if self._own:
             self._own.exec_module(module)
+        else:
+            vars(module)["__all__"] = list(self._sources)
         otherwise = vars(module).get("__getattr__")
 
         def find(name: str) -> Any:

@@ -4,33 +4,46 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-_SEARCHER = "Subclass tune.search.Searcher, and pass it as search_alg."
-_PLAIN_FUNCTION = "Give the function itself to Tuner."
-_PLACEMENT = "Ask for resources with tune.with_resources or train.ScalingConfig."
+_OWN_LOGGER = (
+    "inside the trainable, or subclass tune.logger.LoggerCallback and log from its log_trial_result."
+)
+_FROM_KERAS = "from a keras.callbacks.LambdaCallback(on_epoch_end=...)."
 
-_ADVICE = {
-    "AcquiredResources": _PLACEMENT,
+# Names, and what to do instead. `names.PATHS` says which modules have them.
+_REFUSALS = {
+    "AcquiredResources FixedResourceManager PlacementGroupResourceManager ResourceManager ResourceRequest": (
+        "Ask for resources with tune.with_resources or train.ScalingConfig."
+    ),
+    "AimLoggerCallback": f"Open an aim.Run {_OWN_LOGGER}",
     "BOHB": "Use tune.search.bohb.TuneBOHB.",
+    "CometLoggerCallback": f"Call comet_ml.start() {_OWN_LOGGER}",
     "DataBatchType": "Import it from Ray, where it describes Ray Data's batches.",
-    "FixedResourceManager": _PLACEMENT,
-    "FunctionTrainable": _PLAIN_FUNCTION,
-    "PlacementGroupResourceManager": _PLACEMENT,
-    "ResourceManager": _PLACEMENT,
-    "ResourceRequest": _PLACEMENT,
-    "SearchAlgorithm": _SEARCHER,
-    "SearchGenerator": _SEARCHER,
+    "FunctionTrainable wrap_function": "Give the function itself to Tuner.",
+    "HorovodConfig HorovodTrainer": "Use a TorchTrainer with train.torch.prepare_model.",
+    "JaxConfig JaxTrainer": "Use a DataParallelTrainer, and call jax.distributed.initialize in the loop, "
+    "with an address that train.collective.broadcast_from_rank_zero shares.",
+    "LightGBMCheckpoint TensorflowCheckpoint TorchCheckpoint XGBoostCheckpoint": (
+        "Save the model to a folder, and report Checkpoint.from_directory(folder)."
+    ),
+    "ReportCheckpointCallback": f"Call train.report(logs) {_FROM_KERAS}",
+    "SearchAlgorithm SearchGenerator": "Subclass tune.search.Searcher, and pass it as search_alg.",
     "SessionMisuseError": "Catch RuntimeError, which Train's functions raise outside a worker.",
-    "TensorflowCheckpoint": "Save the model to a folder, and report Checkpoint.from_directory(folder).",
+    "SyncConfig": "Train stores only checkpoints. For a Tuner, use tune.SyncConfig.",
+    "TensorflowConfig TensorflowTrainer": "Use a DataParallelTrainer, and set TF_CONFIG in the loop from "
+    "train.get_context() and train.collective.broadcast_from_rank_zero.",
     "TorchXLAConfig": "XLA devices are not supported. Use TorchConfig on CPUs or GPUs.",
+    "TuneReportCheckpointCallback": f"Call tune.report(logs) {_FROM_KERAS}",
     "UtilMonitor": "Use `trialhead why` for a run's memory and time, or report psutil's readings yourself.",
+    "ZOOptSearch": "Use TuneConfig(search_alg='auto'), or NevergradSearch for other gradient-free "
+    "optimisers, and write dim_dict as param_space.",
     "deep_update": "Use tune.utils.merge_dicts, which returns a new dict.",
     "diagnose_serialization": "Call Tuner.fit, which names the variable that won't pickle.",
     "prepare_dataset_shard": "Turn off tf.data's auto-sharding in the dataset's own options.",
     "validate_warmstart": "Pass points_to_evaluate to the searcher, which checks them itself.",
     "wait_for_gpu": "Remove the call: a GPU is handed on only once the last trial's processes have ended.",
     "warn_if_slow": "Time the block with time.perf_counter.",
-    "wrap_function": _PLAIN_FUNCTION,
 }
+_ADVICE = {name: advice for names, advice in _REFUSALS.items() for name in names.split()}
 
 
 class _Refused(type):

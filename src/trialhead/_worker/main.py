@@ -9,12 +9,14 @@ import pickle
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from trialhead._model import messages as m
+from trialhead._model.errors import TrialheadError
 from trialhead._model.specs import Cause
-from trialhead._worker import frozen, payload, preload, process_setup, session
+from trialhead._worker import frameworks, frozen, payload, preload, ray_core, session
 from trialhead._worker.failures import describe_error, storage_facts
 from trialhead._worker.link import Link
 from trialhead._worker.metrics import Capture
@@ -60,9 +62,7 @@ class _Worker:
         try:
             while (launch := self._link.next_notice()) is not None:
                 if isinstance(launch, m.RunFunction):
-                    from trialhead._worker import errands
-
-                    errands.run(self._link, self._payload_fd, launch)
+                    self._link.tell(self._run_function(launch))
                     break
                 finished = self._attempt(launch)
                 _flush_output()
@@ -72,6 +72,16 @@ class _Worker:
         finally:
             if self._program:
                 self._program.close()
+
+    def _run_function(self, request: m.RunFunction) -> m.FunctionDone:
+        """Runs one of our own functions, such as a check of this node, in place of a job."""
+        try:
+            return m.FunctionDone(payload.load(self._payload_fd)(self._link, request.argument))
+        except TrialheadError as error:
+            return m.FunctionDone(error=error)
+        except Exception as error:
+            text = "".join(traceback.format_exception_only(error)).strip()
+            return m.FunctionDone(error=TrialheadError(text))
 
     def _attempt(self, launch: m.Launch) -> m.Finished:
         capture = Capture()
@@ -95,8 +105,9 @@ class _Worker:
     def _run(self, launch: m.Launch) -> Any:
         os.environ.update(launch.env)
         frozen.pass_on()
-        process_setup.set_threads(launch.threads)
-        process_setup.prepare_for_ray()
+        frameworks.set_threads(launch.threads)
+        if ray_core.NAMESPACE in os.environ:
+            ray_core.prepare()
         storage = pickle.loads(launch.storage)
         if self._program is None:
             self._program = payload.load(self._payload_fd)
@@ -109,7 +120,7 @@ class _Worker:
         if launch.sync_artifacts == "at_checkpoints":
             active.before_checkpoint = workspace.sync_artifacts
         session.set_current(active)
-        process_setup.seed_generators(launch.seed)
+        frameworks.seed_generators(launch.seed)
         try:
             return _until_exit(lambda: active.program.run(active, arguments))
         finally:

@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from trialhead._worker.frameworks import FRAMEWORKS
+
 # Importing these starts no thread and touches no GPU, given the template's environment.
 FORK_SAFE = frozenset(
     (
@@ -18,8 +20,6 @@ FORK_SAFE = frozenset(
 )
 # Standard modules that act when they are imported.
 _ACTIVE = frozenset(("antigravity", "this", "idlelib", "readline", "rlcompleter", "tkinter", "turtle", "pdb"))
-# Imported lazily on first use, which would cost every trial most of a second.
-_COMPANIONS = {"torch": ("torch._dynamo",), "numpy": ("numpy.random",)}
 
 
 def is_fork_safe(module: str) -> bool:
@@ -32,12 +32,12 @@ def imported_since(count: int) -> tuple[str, ...]:
     """The fork-safe modules that this process imported after it had `count` of them."""
     if len(sys.modules) <= count:
         return ()
-    return _with_companions(filter(is_fork_safe, itertools.islice(list(sys.modules), count, None)))
+    return _with_lazy_modules(filter(is_fork_safe, itertools.islice(list(sys.modules), count, None)))
 
 
-def _with_companions(modules: Iterable[str]) -> tuple[str, ...]:
+def _with_lazy_modules(modules: Iterable[str]) -> tuple[str, ...]:
     names = list(modules)
-    return (*names, *(extra for root, extras in _COMPANIONS.items() if root in names for extra in extras))
+    return (*names, *(lazy for root, it in FRAMEWORKS.items() if root in names for lazy in it.lazy_modules))
 
 
 class Uses:
@@ -91,7 +91,7 @@ class Uses:
     def modules(self) -> tuple[str, ...]:
         libraries = (self._roots & FORK_SAFE) - {"trialhead"}
         loaded = [name for name in list(sys.modules) if name.partition(".")[0] in libraries]
-        return _with_companions([*self._named, *filter(is_fork_safe, loaded)])
+        return _with_lazy_modules([*self._named, *filter(is_fork_safe, loaded)])
 
 
 def _module_name(value: Any) -> str:

@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from trialhead._worker.after_import import when_imported
+
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # How `ray job submit` hands a runtime_env to `ray.init`.
 NAMESPACE = "TRIALHEAD_RAY_NAMESPACE"
 GROUP = "TRIALHEAD_PLACEMENT_GROUP"  # The reservation whose spare bundles are for this worker's children.
@@ -38,7 +40,7 @@ def _connect_and_load(address: str, pickled: bytes) -> Any:
 
 
 @functools.cache  # A reused worker is prepared once.
-def prepare(when_imported: Callable[[str, Callable[[Any], object]], None]) -> None:
+def prepare() -> None:
     when_imported("ray._private.worker", _set_defaults)  # Under `trialhead run`, `ray` itself is a stand-in.
     when_imported("ray.data", lambda _: connect())  # A data set that it was given would not connect.
 

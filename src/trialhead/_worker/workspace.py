@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import socket
+from typing import Any
 
 from trialhead._model import layout
 from trialhead._model.errors import StorageNotSharedError
 from trialhead._model.messages import Launch
 from trialhead._storage import Storage
+from trialhead._worker.session import Session
 
 
 class Workspace:
@@ -38,3 +40,22 @@ class Workspace:
                     relative = os.path.join(self._launch.folder, os.path.relpath(file, self.path))
                     self._storage.upload(file, relative)
                     self._synced[file] = (status.st_size, status.st_mtime_ns)
+
+
+class StorageContext:
+    """What `get_context().get_storage()` returns, in Tune and in Train."""
+
+    def __init__(self, session: Session) -> None:
+        self._storage, launch = session.storage, session.launch
+        self.experiment_fs_path = self._storage.path
+        self.storage_fs_path, _, self.experiment_dir_name = self._storage.path.rpartition("/")
+        self.trial_dir_name = launch.folder or None
+        self.trial_fs_path = f"{self._storage.path}/{launch.folder}".rstrip("/")
+        self.trial_working_directory = session.work_dir
+
+    @property
+    def storage_filesystem(self) -> Any:
+        return self._storage.filesystem
+
+    def build_checkpoint_path_from_name(self, checkpoint_name: str) -> str:
+        return f"{self.trial_fs_path}/{checkpoint_name}"

@@ -13,7 +13,6 @@ from trialhead.train.config import (
     LoggingConfig,
     RunConfig,
     ScalingConfig,
-    SyncConfig,
     UserCallback,
 )
 from trialhead.train.context import TrainContext, get_context, get_dataset_shard, get_preemption_info
@@ -63,7 +62,6 @@ __all__ = [
     "Result",
     "RunConfig",
     "ScalingConfig",
-    "SyncConfig",
     "TrainContext",
     "TrainingFailedError",
     "UserCallback",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
 
 from trialhead._model.errors import MissingExtraError
 
@@ -24,22 +23,3 @@ def metric_names(metrics: MetricNames) -> dict[str, str]:
     if not isinstance(names, (list, tuple)):
         raise TypeError(f"metrics is {metrics!r}. Give a name, a list of names, or a dict that renames them.")
     return {name: name for name in names}
-
-
-class Unsupported:
-    """Stands under one of Ray's names, to say what to do instead."""
-
-    _advice: ClassVar[str]
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"trialhead has no {type(self).__name__}. {self._advice}")
-
-
-class UnsupportedCheckpoint(Unsupported):
-    _advice = "Save the model to a folder, and report Checkpoint.from_directory(folder)."
-
-    @classmethod
-    def from_model(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls()
-
-    from_state_dict = from_directory = from_model

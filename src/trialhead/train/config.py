@@ -8,12 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from trialhead._model.bundles import read_bundle
 from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
 from trialhead._model.metric_names import retention_of
-from trialhead._model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, total
+from trialhead._model.resources import ACCELERATOR_LABEL, STRATEGIES, Request, Strategy, read_bundle, total
 from trialhead._model.specs import Retention
-from trialhead.train._frameworks import Unsupported
 from trialhead.train.errors import ControllerError
 
 if TYPE_CHECKING:
@@ -341,10 +339,6 @@ class RunConfig:
 
     def _env(self) -> dict[str, str]:
         return dict((self.worker_runtime_env or {}).get("env_vars") or {})
-
-
-class SyncConfig(Unsupported):
-    _advice = "Train stores only checkpoints. For a Tuner, use tune.SyncConfig."
 
 
 def check_ours(name: str, value: Any, kind: type) -> None:

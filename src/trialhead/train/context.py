@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from trialhead._model.messages import Ask, PreemptionQuery
 from trialhead._worker.session import Session
-from trialhead._worker.storage_context import StorageContext
+from trialhead._worker.workspace import StorageContext
 from trialhead.train._run.program import active_session
 from trialhead.train.errors import PreemptionInfo
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialhead._checkpoints import Checkpoint
-from trialhead._model.bundles import read_bundle
 from trialhead._model.checks import check_count, check_seconds, check_type
-from trialhead._model.resources import Request
+from trialhead._model.resources import Request, read_bundle
 
 ValidationFn = Callable[..., Mapping[str, Any]]
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from trialhead import _checkpoints as checkpoints
 from trialhead._worker import session
 from trialhead._worker.session import Session
-from trialhead._worker.storage_context import StorageContext
+from trialhead._worker.workspace import StorageContext
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 

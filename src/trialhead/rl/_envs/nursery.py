@@ -13,8 +13,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from trialhead._os import process_trees, reaping
-from trialhead._worker import process_setup, session, sigterm
+from trialhead._os import process_trees
+from trialhead._worker import frameworks, session, sigterm
 from trialhead.rl._envs.host import Host
 from trialhead.rl._envs.task import Task
 
@@ -51,7 +51,7 @@ class Nursery:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A preemption notice is for the worker to act on.
         gc.freeze()  # A collection in a host would copy every page that it looks at.
-        reaping.adopt_orphans()
+        process_trees.adopt_orphans()
         orders, hosts = Connection(os.dup(worker.fileno())), set[int]()
 
         def become_host(fd: int) -> None:
@@ -79,8 +79,8 @@ def _host(task: Task, fd: int) -> None:
     # The step under way must outlast a notice. Unlike SIG_IGN, a handler is not passed on to programs.
     signal.signal(signal.SIGTERM, lambda *_: None)
     sigterm.keep_from_forks({signal.SIGTERM}, lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    reaping.adopt_orphans()
-    process_setup.seed_generators(None)
+    process_trees.adopt_orphans()
+    frameworks.seed_generators(None)
     with contextlib.suppress(EOFError, ConnectionError):
         Host(task).serve(Connection(fd))
 

@@ -4,13 +4,11 @@ from trialhead.train._frameworks import require
 from trialhead.train.lightgbm.callback import RayTrainReportCallback
 from trialhead.train.lightgbm.config import LightGBMConfig, get_network_params
 from trialhead.train.lightgbm.trainer import (
-    LightGBMCheckpoint,
     LightGBMTrainer,
     normalize_pandas_for_lightgbm,
 )
 
 __all__ = [
-    "LightGBMCheckpoint",
     "LightGBMConfig",
     "LightGBMTrainer",
     "RayTrainReportCallback",

@@ -18,10 +18,9 @@ except ModuleNotFoundError as error:
 
 from trialhead.train._devices import get_device, get_devices
 from trialhead.train.torch.config import TorchConfig
-from trialhead.train.torch.trainer import TorchCheckpoint, TorchTrainer
+from trialhead.train.torch.trainer import TorchTrainer
 
 __all__ = [
-    "TorchCheckpoint",
     "TorchConfig",
     "TorchTrainer",
     "accelerate",

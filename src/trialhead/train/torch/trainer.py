@@ -3,15 +3,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trialhead.train._frameworks import UnsupportedCheckpoint
 from trialhead.train.config import RunConfig, ScalingConfig, check_ours
 from trialhead.train.data_parallel_trainer import DataParallelTrainer
 from trialhead.train.torch.config import TorchConfig
 from trialhead.train.validation import ValidationConfig
-
-
-class TorchCheckpoint(UnsupportedCheckpoint):
-    pass
 
 
 class TorchTrainer(DataParallelTrainer):

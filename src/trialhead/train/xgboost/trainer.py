@@ -4,15 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
 from trialhead.train._boosting import refuse_legacy_arguments
-from trialhead.train._frameworks import UnsupportedCheckpoint
 from trialhead.train.config import RunConfig, ScalingConfig, check_ours
 from trialhead.train.data_parallel_trainer import DataParallelTrainer
 from trialhead.train.validation import ValidationConfig
 from trialhead.train.xgboost.config import XGBoostConfig
-
-
-class XGBoostCheckpoint(UnsupportedCheckpoint):
-    pass
 
 
 class XGBoostTrainer(DataParallelTrainer):

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from trialhead._model.bundles import read_bundle
 from trialhead._model.checks import check_choice
-from trialhead._model.resources import STRATEGIES, Request, Strategy, total
+from trialhead._model.resources import STRATEGIES, Request, Strategy, read_bundle, total
 
 __all__ = ["PlacementGroupFactory"]
 

@@ -28,15 +28,10 @@ class AgentLauncher:
     forks_here = False
 
     def __init__(
-        self,
-        transport: Transport,
-        nodes: ClusterNodes,
-        memory_limit: int | None,
-        spare_share: float,
-        preload: Sequence[str],
+        self, transport: Transport, nodes: ClusterNodes, memory_limit: int | None, spare_share: float
     ) -> None:
         self._transport, self._nodes, self._memory = transport, nodes, (memory_limit, spare_share)
-        self._preload = list(preload)  # What one node's workers had to import, the others' will too.
+        self._preload: list[str] = []  # What one node's workers had to import, the others' will too.
         self._agents: dict[str, AgentClient] = {}  # By node.
         self._agent_of: dict[int, AgentClient] = {}  # By worker.
         self._env_of: dict[int, Mapping[str, str]] = {}

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trialhead._engines.settings import EngineSettings
+from trialhead._os import variables
 from trialhead._worker import frozen
 from trialhead._worker.frames import Unpacker, pack
 
@@ -77,9 +78,7 @@ class Template:
         self._snapshots: dict[bytes, str] = {}  # Their files.
         self._snapshot: str | None = None
         self.holds_project_code = False  # Which may be edited before the next run.
-        method = recipe.env.get("TRIALHEAD_START_METHOD", "fork" if sys.platform == "linux" else "spawn")
-        if method not in ("fork", "spawn"):
-            raise ValueError(f"TRIALHEAD_START_METHOD is {method!r}. Set it to fork or spawn.")
+        method = variables.start_method(env=recipe.env)
         self._socket, theirs = socket.socketpair()
         self._errors = anonymous_file()
         user_env = {name: recipe.env.get(name) for name in _SINGLE_THREADED}

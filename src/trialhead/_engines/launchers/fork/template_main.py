@@ -24,7 +24,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from trialhead._os import process_trees, reaping
+from trialhead._os import process_trees
 from trialhead._worker import frozen
 from trialhead._worker import main as worker_main
 from trialhead._worker.frames import Unpacker, pack
@@ -119,8 +119,8 @@ class ForkServer:
     def _become_worker(self, connection: int, payload: int, stdout: int, stderr: int) -> NoReturn:
         try:
             os.setsid()
-            reaping.die_with_parent()
-            reaping.adopt_orphans()
+            process_trees.die_with_parent()
+            process_trees.adopt_orphans()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.dup2(stdout, 1)
@@ -193,7 +193,7 @@ def spawned() -> NoReturn:
 
 
 def main(driver_fd: int, user_env: dict[str, str | None], forks: bool) -> NoReturn:
-    reaping.adopt_orphans()
+    process_trees.adopt_orphans()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # If the kernel must kill, let it be a trial and not the driver.
     _line_buffer_output()

@@ -22,6 +22,7 @@ from trialhead._engines.ray.tasks import PLAIN_ENVIRONMENT
 from trialhead._engines.settings import EngineSettings
 from trialhead._engines.transports.ray import relay
 from trialhead._model.resources import Node
+from trialhead._os.variables import yes_or_flag_from_env
 from trialhead._switching import SHIM_FOLDER
 from trialhead._worker import frozen, ray_core
 from trialhead._worker.frames import Unpacker
@@ -69,8 +70,8 @@ def _start_for(address: str, settings: EngineSettings) -> _Start:
     of_job = job.get("env_vars", {})
     env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     env = {name: value for name, value in env.items() if name not in of_job}
-    exports = {**os.environ, **settings.env}.get("SKYRL_LD_LIBRARY_PATH_EXPORT", "")
-    if exports.strip().lower() in ("1", "true", "yes") and "LD_LIBRARY_PATH" in os.environ:
+    exports = yes_or_flag_from_env("SKYRL_LD_LIBRARY_PATH_EXPORT", {**os.environ, **settings.env})
+    if exports and "LD_LIBRARY_PATH" in os.environ:
         env["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
     env |= {name: value for name, value in of_job.items() if name in relay.SET_FOR_THE_ACTOR}
     # Ray applies the job's own variables, and fills in each node's values where they refer to others.

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trialhead._doctor.deadline import Deadline
-from trialhead._driver.workers import Workers
-from trialhead._engines.protocol import Engine, Exit, Stream
+from trialhead._doctor.check import Deadline
+from trialhead._engines.protocol import Engine, Exit, MemoryReading, Stream
 from trialhead._model import messages as m
 from trialhead._model.errors import TrialheadError
 from trialhead._model.resources import Node, Request, Slot, Wait
@@ -28,10 +28,8 @@ def _announced(work: Callable[[Link, Any], Any], link: Link, argument: Any) -> A
     return work(link, argument)
 
 
-class Errand:
+class Probe:
     """One worker. Its function may pause in `link.call(value)` until it is told to go on."""
-
-    job_id = None
 
     def __init__(self, node: Node, now: Callable[[], float]) -> None:
         self.node, self._now, self._began = node, now, now()
@@ -41,13 +39,13 @@ class Errand:
         self.failure: str | None = None
         self.failed_at = 0.0
         self.is_busy = True
-        self._output = b""
+        self.output = b""
 
     def fail(self, why: str) -> None:
         if self.is_busy or self.call_id:
             self.failure, self.failed_at, self.is_busy, self.call_id = why, self._now(), False, 0
 
-    def on_message(self, worker: int, call_id: int, message: Any) -> None:
+    def on_message(self, call_id: int, message: Any) -> None:
         if self.failure or isinstance(message, m.Preempted):
             return
         if self.start_s is None:
@@ -57,22 +55,22 @@ class Errand:
         elif isinstance(message, m.FunctionDone) or call_id:
             self.value, self.call_id, self.is_busy = message if call_id else message.value, call_id, False
 
-    def on_output(self, worker: int, stream: Stream, data: bytes) -> None:
-        self._output = (self._output + data)[-OUTPUT_KEPT:]
-
-    def on_exit(self, worker: int, exit: Exit) -> None:
-        output = self._output.decode(errors="replace")
+    def on_exit(self, exit: Exit) -> None:
+        output = self.output.decode(errors="replace")
         why = exit.detail.removeprefix(f"On {self.node.host}: ")
         self.fail(why or f"Its worker ended with status {exit.code}.\n{output}".rstrip())
 
 
-class Crew:
+class Prober:
+    """Starts probes on an engine, and is its listener."""
+
     def __init__(self, engine: Engine, deadline: Deadline) -> None:
         self.engine, self.deadline = engine, deadline
-        self._reactor, self._workers = Reactor(), Workers(engine)
+        self._reactor, self._numbers = Reactor(), itertools.count(1)
+        self._live: dict[int, Probe] = {}  # By worker.
 
-    def __enter__(self) -> Crew:
-        self.engine.open(self._reactor, self._workers)
+    def __enter__(self) -> Prober:
+        self.engine.open(self._reactor, self)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -86,51 +84,53 @@ class Crew:
         work: Callable[[Link, Any], Any],
         argument: Any = None,
         preload: tuple[str, ...] = (),
-    ) -> Errand:
-        errand, code = Errand(node, self._reactor.now), payload.dump(partial(_announced, work))
+    ) -> Probe:
+        probe, code = Probe(node, self._reactor.now), payload.dump(partial(_announced, work))
         code.modules += preload
-        errand.worker = self._workers.spawn(errand, Slot(node.id, {}), code)
-        self.engine.send(errand.worker, 0, m.RunFunction(argument))
-        return errand
+        probe.worker = next(self._numbers)
+        self._live[probe.worker] = probe
+        self.engine.spawn(probe.worker, Slot(node.id, {}), code)
+        self.engine.send(probe.worker, 0, m.RunFunction(argument))
+        return probe
 
     def run(
         self, nodes: Sequence[Node], doing: str, work: Callable[[Link, Any], Any], argument: Any = None
-    ) -> list[Errand]:
-        errands = [self.start(node, work, argument) for node in nodes]
-        self.wait(errands, doing)
-        return errands
+    ) -> list[Probe]:
+        probes = [self.start(node, work, argument) for node in nodes]
+        self.wait(probes, doing)
+        return probes
 
-    def go_on(self, errands: Sequence[Errand], answer: Any = None) -> None:
-        for errand in errands:
-            if errand.call_id:
-                self.engine.send(errand.worker, errand.call_id, answer)
-                errand.call_id, errand.is_busy = 0, True
+    def go_on(self, probes: Sequence[Probe], answer: Any = None) -> None:
+        for probe in probes:
+            if probe.call_id:
+                self.engine.send(probe.worker, probe.call_id, answer)
+                probe.call_id, probe.is_busy = 0, True
 
-    def wait(self, errands: Sequence[Errand], doing: str, together: bool = False) -> None:
+    def wait(self, probes: Sequence[Probe], doing: str, together: bool = False) -> None:
         """Until each has paused, ended or run out of time. With `together`, one failure ends the wait."""
 
         def waiting_for() -> str | None:
-            if together and any(errand.failure for errand in errands):
+            if together and any(probe.failure for probe in probes):
                 return None
             return "; ".join(
-                dict.fromkeys(f"{it.node.host}, {self._doing(it, doing)}" for it in errands if it.is_busy)
+                dict.fromkeys(f"{it.node.host}, {self._doing(it, doing)}" for it in probes if it.is_busy)
             )
 
         if self._turn_while(waiting_for):
-            late = [errand for errand in errands if errand.is_busy]
-            for errand in late:
-                errand.fail(self.deadline.overdue(f"It was still {self._doing(errand, doing)}"))
+            late = [probe for probe in probes if probe.is_busy]
+            for probe in late:
+                probe.fail(self.deadline.overdue(f"It was still {self._doing(probe, doing)}"))
             self.dismiss(late)
 
-    def dismiss(self, errands: Sequence[Errand]) -> None:
-        for errand in errands:
-            if errand.worker in self._workers.owners:
-                self.engine.signal(errand.worker, signal.SIGKILL)
+    def dismiss(self, probes: Sequence[Probe]) -> None:
+        for probe in probes:
+            if probe.worker in self._live:
+                self.engine.signal(probe.worker, signal.SIGKILL)
 
     def reserve(self, request: Request) -> tuple[Slot, ...] | Wait:
         """Held until the end."""
         self.engine.check(request, "--num-nodes")
-        ask = partial(self.engine.reserve, self._workers.new_key(), request)
+        ask = partial(self.engine.reserve, next(self._numbers), request)
         self._turn_while(lambda: it.detail if isinstance(it := ask(), Wait) else None)
         return ask()
 
@@ -144,8 +144,23 @@ class Crew:
             raise TrialheadError("Ray granted a node that it does not list. See `ray status`.")
         return known()
 
-    def _doing(self, errand: Errand, doing: str) -> str:
-        return self.engine.phase(errand.worker) if errand.start_s is None else doing
+    def on_message(self, worker: int, call_id: int, message: Any) -> None:
+        self._live[worker].on_message(call_id, message)
+
+    def on_output(self, worker: int, stream: Stream, data: bytes) -> None:
+        self._live[worker].output = (self._live[worker].output + data)[-OUTPUT_KEPT:]
+
+    def on_exit(self, worker: int, exit: Exit) -> None:
+        self._live.pop(worker).on_exit(exit)
+
+    def on_memory(self, reading: MemoryReading) -> None:
+        pass
+
+    def on_change(self) -> None:
+        pass
+
+    def _doing(self, probe: Probe, doing: str) -> str:
+        return self.engine.phase(probe.worker) if probe.start_s is None else doing
 
     def _turn_while(self, waiting_for: Callable[[], str | None]) -> bool:
         """Whether time ran out."""

@@ -1,3 +1,0 @@
-from trialhead._result import Result
-
-__all__ = ["Result"]

@@ -1,1 +1,0 @@
-"""Ray's module paths for Train V2."""

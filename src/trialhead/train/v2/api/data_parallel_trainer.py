@@ -1,3 +1,0 @@
-from trialhead.train.data_parallel_trainer import DataParallelTrainer
-
-__all__ = ["DataParallelTrainer"]

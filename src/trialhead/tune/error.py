@@ -1,3 +1,0 @@
-from trialhead._model.errors import TuneError
-
-__all__ = ["TuneError"]
