@@ -16,19 +16,8 @@ from trialhead._model.errors import (
 from trialhead._storage.errors import StorageError
 
 __all__ = [
-    "ClusterConnectionError",
-    "InfeasibleRequestError",
-    "JournalDamagedError",
-    "LeaseLostError",
-    "MissingExtraError",
-    "NewerFormatError",
-    "NodeStorageError",
-    "NotARunError",
-    "PlacementTimeoutError",
-    "RunBusyError",
-    "StorageError",
-    "StorageNotSharedError",
-    "TrialError",
-    "TrialheadError",
+    "ClusterConnectionError", "InfeasibleRequestError", "JournalDamagedError", "LeaseLostError",
+    "MissingExtraError", "NewerFormatError", "NodeStorageError", "NotARunError", "PlacementTimeoutError",
+    "RunBusyError", "StorageError", "StorageNotSharedError", "TrialError", "TrialheadError",
     "WorkerStartError",
-]
+]  # fmt: skip

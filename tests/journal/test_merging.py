@@ -5,7 +5,6 @@ import io
 import itertools
 import random
 import shutil
-import threading
 from pathlib import Path
 
 import pytest

@@ -14,8 +14,8 @@ import time
 import pytest
 
 from tests.support.polling import wait_until
-from trialhead._journal.segments import list_files
 from trialhead._journal import JournalWriter, LeaseLostError, RunBusyError, is_run, lease_holder, read_journal
+from trialhead._journal.segments import list_files
 from trialhead._model import events as ev
 from trialhead._storage import StorageError, open_storage
 

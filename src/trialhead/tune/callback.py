@@ -8,8 +8,6 @@ if TYPE_CHECKING:
     from trialhead._checkpoints import Checkpoint
     from trialhead.tune.experiment.trial import Trial
 
-__all__ = ["Callback"]
-
 
 class Callback:
     """Hooks into a sweep. Override those that you need, and pass an instance in `RunConfig(callbacks=[...])`.

@@ -6,8 +6,6 @@ from typing import Any, NoReturn
 
 from trialhead._model.errors import TuneError
 
-__all__ = ["get_trainable_cls", "register_env", "register_trainable"]
-
 _TRAINABLES: dict[str, Any] = {}
 
 

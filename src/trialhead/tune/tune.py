@@ -129,6 +129,7 @@ def run(
         raise ValueError(
             "export_formats is not supported. Export from save_checkpoint, or from the best checkpoint."
         )
+    older_names = keep_checkpoints_num, checkpoint_score_attr, checkpoint_freq, checkpoint_at_end
     tuner = Tuner(
         _with_resources(run_or_experiment, resources_per_trial),
         param_space=config,
@@ -141,13 +142,7 @@ def run(
             storage_path,
             storage_filesystem,
             FailureConfig(max_failures, fail_fast),
-            _checkpoint_config(
-                checkpoint_config,
-                keep_checkpoints_num,
-                checkpoint_score_attr,
-                checkpoint_freq,
-                checkpoint_at_end,
-            ),
+            _checkpoint_config(checkpoint_config, *older_names),
             sync_config,
             verbose,
             stop,

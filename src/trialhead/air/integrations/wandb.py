@@ -29,15 +29,8 @@ if TYPE_CHECKING:
 __all__ = ["WandbLoggerCallback", "setup_wandb"]
 
 _NOT_METRICS = (
-    "done",
-    "should_checkpoint",
-    "checkpoint_dir_name",
-    "trial_id",
-    "date",
-    "hostname",
-    "node_ip",
-    "pid",
-)
+    "done", "should_checkpoint", "checkpoint_dir_name", "trial_id", "date", "hostname", "node_ip", "pid",
+)  # fmt: skip
 
 
 class WandbLoggerCallback(TrackerCallback):

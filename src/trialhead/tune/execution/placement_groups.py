@@ -8,8 +8,6 @@ from typing import Any, cast
 from trialhead._model.checks import check_choice
 from trialhead._model.resources import STRATEGIES, Request, Strategy, read_bundle, total
 
-__all__ = ["PlacementGroupFactory"]
-
 _ONE_CPU = Request(({"CPU": 1.0},))
 
 

@@ -21,21 +21,10 @@ if TYPE_CHECKING:
     from trialhead.tune.schedulers.resource_changing_scheduler import ResourceChangingScheduler
 
 __all__ = [
-    "PB2",
-    "ASHAScheduler",
-    "AsyncHyperBandScheduler",
-    "AutoScheduler",
-    "FIFOScheduler",
-    "HyperBandForBOHB",
-    "HyperBandScheduler",
-    "MedianStoppingRule",
-    "PopulationBasedTraining",
-    "PopulationBasedTrainingReplay",
-    "PromotionASHAScheduler",
-    "ResourceChangingScheduler",
-    "TrialScheduler",
-    "create_scheduler",
-]
+    "PB2", "ASHAScheduler", "AsyncHyperBandScheduler", "AutoScheduler", "FIFOScheduler", "HyperBandForBOHB",
+    "HyperBandScheduler", "MedianStoppingRule", "PopulationBasedTraining", "PopulationBasedTrainingReplay",
+    "PromotionASHAScheduler", "ResourceChangingScheduler", "TrialScheduler", "create_scheduler",
+]  # fmt: skip
 
 # Each name's module and class. Modules load on first use, to keep start-up short.
 _BY_NAME = {

@@ -197,12 +197,8 @@ class PopulationScheduler(ScoringScheduler):
         member = self._members[trial.trial_id]
         member.waiting = True
         member.note_save()
-        explain(
-            controller,
-            trial,
-            "milestone",
-            f"it waits for the whole population to reach this {self._name} turn",
-        )
+        message = f"it waits for the whole population to reach this {self._name} turn"
+        explain(controller, trial, "milestone", message)
         controller.pause_trial(trial, should_checkpoint=True)
         self._settle_if_all_wait(controller)
         return self.NOOP

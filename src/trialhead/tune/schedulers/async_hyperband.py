@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["ASHAScheduler", "AsyncHyperBandScheduler"]
-
 
 class _Rung:
     def __init__(self, time: float, reduction_factor: float) -> None:
@@ -138,19 +136,11 @@ class AsyncHyperBandScheduler(ScoringScheduler):
                 f"score {self._signed(score):g} was {self._worse} the cutoff {self._signed(cutoff):g} "
                 f"of {count_of(compared, 'earlier trial')}"
             )
-        explain(
-            controller,
-            trial,
-            "rung",
-            f"ASHA stopped it at rung {rung:g}: {cause} (grace_period={self._grace_period})",
-            rung=rung,
-            score=self._signed(score),
-            cutoff=self._as_metric(cutoff),
-            grace_period=self._grace_period,
-            max_t=self._max_t,
-            reduction_factor=self._reduction_factor,
-            compared=compared,
-        )
+        message = f"ASHA stopped it at rung {rung:g}: {cause} (grace_period={self._grace_period})"
+        facts = {"rung": rung, "score": self._signed(score), "cutoff": self._as_metric(cutoff)}
+        facts |= {"grace_period": self._grace_period, "max_t": self._max_t}
+        facts |= {"reduction_factor": self._reduction_factor, "compared": compared}
+        explain(controller, trial, "rung", message, **facts)
 
 
 ASHAScheduler = AsyncHyperBandScheduler

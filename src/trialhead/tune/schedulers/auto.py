@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["AutoScheduler"]
 
 _RUNG_SPACING = 4
 _KEPT_AT_FIRST_RUNG, _KEPT_AT_LATER_RUNGS = 1 / 4, 1 / 3

@@ -9,8 +9,6 @@ from trialhead.tune.schedulers.hyperband import Bracket, HyperBandScheduler
 if TYPE_CHECKING:
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["HyperBandForBOHB"]
-
 
 class HyperBandForBOHB(HyperBandScheduler):
     """HyperBand for the `TuneBOHB` searcher, with the same arguments.

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["HyperBandScheduler"]
 
 _ROUNDING = 1e-9
 
@@ -188,12 +187,8 @@ class HyperBandScheduler(ScoringScheduler):
                 f"HyperBand stopped it at milestone {bracket.milestone}: score {score:g} was not "
                 f"among the best {kept} of {count_of(len(worst_first), 'trial')} (cutoff {cutoff:g})"
             )
-            facts = {
-                "rung": bracket.milestone,
-                "score": score,
-                "cutoff": cutoff,
-                "compared": len(worst_first) - 1,
-            }
+            compared = len(worst_first) - 1
+            facts = {"rung": bracket.milestone, "score": score, "cutoff": cutoff, "compared": compared}
             self._drop(controller, live.get(trial_id) or trial_id, reporting, "halving", message, **facts)
         bracket.halvings_left -= 1
         bracket.milestone = int(min(bracket.milestone * self._reduction_factor, self._max_t) + _ROUNDING)

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["MedianStoppingRule"]
-
 
 class _History:
     def __init__(self) -> None:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["PB2"]
 
 _MAX_INTERVALS = 1000
 

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-__all__ = ["PromotionASHAScheduler"]
 
 _Entry = tuple[float, int]  # The negated score and the trial's index, so that the best sorts first.
 
@@ -121,15 +120,8 @@ class PromotionASHAScheduler(ScoringScheduler):
                     f"ASHA never promoted it from rung {rung.time:g}: score {score:g} was "
                     f"number {place + 1} of {count_of(compared, 'trial')} (grace_period={self._grace_period})"
                 )
-                explain(
-                    tune_controller,
-                    trial,
-                    "not-promoted",
-                    message,
-                    rung=rung.time,
-                    score=score,
-                    compared=compared - 1,
-                )
+                facts = {"rung": rung.time, "score": score, "compared": compared - 1}
+                explain(tune_controller, trial, "not-promoted", message, **facts)
                 tune_controller.stop_trial(trial)
 
     def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:

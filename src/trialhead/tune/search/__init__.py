@@ -12,13 +12,8 @@ from trialhead.tune.search.sample import grid_search
 from trialhead.tune.search.searcher import Searcher
 
 __all__ = [
-    "BasicVariantGenerator",
-    "ConcurrencyLimiter",
-    "Repeater",
-    "Searcher",
-    "create_searcher",
-    "grid_search",
-]
+    "BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher", "create_searcher", "grid_search",
+]  # fmt: skip
 
 _BY_NAME = {
     "auto": ("auto", "AutoSearch"),

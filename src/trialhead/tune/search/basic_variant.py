@@ -16,8 +16,6 @@ from trialhead.tune.search._resolve import Variant, resolve
 from trialhead.tune.search._space import Grid, Node, parse, walk
 from trialhead.tune.search.searcher import Searcher
 
-__all__ = ["BasicVariantGenerator"]
-
 MAX_GRID_POINTS = 1_000_000
 
 

@@ -8,8 +8,6 @@ from trialhead._model.checks import check_count
 from trialhead.tune.search._wrapper import SearcherWrapper
 from trialhead.tune.search.searcher import Searcher
 
-__all__ = ["ConcurrencyLimiter"]
-
 
 class ConcurrencyLimiter(SearcherWrapper):
     """Limits how many of a searcher's trials are live at once, so that it learns before it suggests more.

@@ -11,27 +11,6 @@ from typing import Any
 
 from trialhead._model.rebuildable import Rebuildable
 
-__all__ = [
-    "Categorical",
-    "Domain",
-    "Float",
-    "Function",
-    "Integer",
-    "choice",
-    "grid_search",
-    "lograndint",
-    "loguniform",
-    "qlograndint",
-    "qloguniform",
-    "qrandint",
-    "qrandn",
-    "quniform",
-    "randint",
-    "randn",
-    "sample_from",
-    "uniform",
-]
-
 
 class Domain(Rebuildable):
     """The values that one key of a config can take. A subclass defines `draw` or `sample`."""

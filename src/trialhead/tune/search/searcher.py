@@ -11,8 +11,6 @@ from trialhead._model.rebuildable import Rebuildable
 from trialhead._model.values import lookup
 from trialhead.tune.search import _saving
 
-__all__ = ["Searcher"]
-
 
 class Searcher(Rebuildable):
     """Chooses configs, and learns from their results. A subclass defines `suggest` and `on_trial_complete`.

@@ -5,12 +5,6 @@ from trialhead.tune.stopper.plateau import ExperimentPlateauStopper, TrialPlatea
 from trialhead.tune.stopper.stopper import CombinedStopper, FunctionStopper, NoopStopper, Stopper
 
 __all__ = [
-    "CombinedStopper",
-    "ExperimentPlateauStopper",
-    "FunctionStopper",
-    "MaximumIterationStopper",
-    "NoopStopper",
-    "Stopper",
-    "TimeoutStopper",
-    "TrialPlateauStopper",
-]
+    "CombinedStopper", "ExperimentPlateauStopper", "FunctionStopper", "MaximumIterationStopper",
+    "NoopStopper", "Stopper", "TimeoutStopper", "TrialPlateauStopper",
+]  # fmt: skip

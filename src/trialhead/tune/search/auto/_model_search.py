@@ -82,8 +82,7 @@ class ModelSearch(Searcher):
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
         super().set_search_properties(metric, mode, config)
-        if self._mode is None:
-            raise self._no_mode()
+        self._require_mode()
         if self._own_seed is None and spec.get("seed") is not None:
             self._seed = int(spec["seed"]) % 2**64
         if self._suggested:  # It was loaded from a file, or has served before.
@@ -195,8 +194,7 @@ class ModelSearch(Searcher):
             self._constructed_with = args, {**kwargs, argument: trials}
 
     def _learn_evaluated(self) -> None:
-        if self._mode is None:
-            raise self._no_mode()
+        self._require_mode()
         if self._earlier_run is not None:
             self._evaluated += values_of(*self._earlier_run, self._metric or DEFAULT_METRIC)
             self._earlier_run = None
@@ -318,11 +316,12 @@ class ModelSearch(Searcher):
         """Turn a metric's value into a loss, or back."""
         return -value if self._mode == "max" else value
 
-    def _no_mode(self) -> ValueError:
-        return ValueError(
-            f"{type(self).__name__} has to compare trials, but has metric={self._metric!r} and no mode. "
-            'Give both, as in TuneConfig(metric="loss", mode="min").'
-        )
+    def _require_mode(self) -> None:
+        if self._mode is None:
+            raise ValueError(
+                f"{type(self).__name__} has to compare trials, but has metric={self._metric!r} and no mode. "
+                'Give both, as in TuneConfig(metric="loss", mode="min").'
+            )
 
     def _outside(self, config: Mapping[str, Any]) -> ValueError:
         return ValueError(

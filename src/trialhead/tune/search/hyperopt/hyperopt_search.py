@@ -11,8 +11,6 @@ from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Params
 from trialhead.tune.search.sample import same_value
 
-__all__ = ["HyperOptSearch"]
-
 
 class HyperOptSearch(Adapter):
     """Searches with HyperOpt's TPE. Conditional spaces work.

@@ -15,7 +15,6 @@ from trialhead.tune.search.searcher import Searcher
 if TYPE_CHECKING:
     from trialhead.tune.search.optuna._spaces import ConvertedSpace, NativeSpace
 
-__all__ = ["OptunaSearch"]
 
 TRIAL_ID_ATTR = "trialhead_trial_id"
 _AFTER_ATTR = "trialhead_after_trial"
