@@ -14,6 +14,14 @@ class TuneError(TrialheadError):
 
 
 class MissingExtraError(TrialheadError, ImportError):
+    """An optional package is needed, and is not installed.
+
+    Args:
+        feature: What needs it.
+        package: What to install.
+        extra: The extra of trialhead's that includes it, if any does.
+    """
+
     def __init__(self, feature: str, package: str, extra: str | None = None) -> None:
         super().__init__(feature, package, extra)
         self.feature, self.package, self.extra = feature, package, extra
@@ -24,7 +32,15 @@ class MissingExtraError(TrialheadError, ImportError):
 
 
 class InfeasibleRequestError(TrialheadError, ValueError):
-    """No amount of waiting would make a request fit."""
+    """No amount of waiting would make a request fit.
+
+    Args:
+        resource: The resource that falls short.
+        asked: How much of it was asked for.
+        present: How much of it there is.
+        where: What has that much, such as the largest node.
+        advice: What to change.
+    """
 
     def __init__(self, resource: str, asked: float, present: float, where: str, advice: str) -> None:
         super().__init__(resource, asked, present, where, advice)
@@ -39,7 +55,12 @@ class InfeasibleRequestError(TrialheadError, ValueError):
 
 
 class WorkerStartError(TrialheadError, RuntimeError):
-    """Workers fail before they reach the user's code, so a retry would not help."""
+    """Workers fail before they reach the user's code, so a retry would not help.
+
+    Args:
+        times: How often they failed in this way.
+        detail: The failure.
+    """
 
     def __init__(self, times: int, detail: str) -> None:
         super().__init__(times, detail)
@@ -51,6 +72,13 @@ class WorkerStartError(TrialheadError, RuntimeError):
 
 
 class NotARunError(TrialheadError, ValueError):
+    """A path holds no run.
+
+    Args:
+        path: That path.
+        nearby: The runs that were found near it.
+    """
+
     def __init__(self, path: str, nearby: tuple[str, ...] = ()) -> None:
         super().__init__(path, nearby)
         self.path, self.nearby = path, nearby
@@ -63,6 +91,13 @@ class NotARunError(TrialheadError, ValueError):
 
 
 class StorageNotSharedError(TrialheadError, RuntimeError):
+    """A node doesn't see the files that the driver wrote.
+
+    Args:
+        uri: The run's folder.
+        node: That node.
+    """
+
     def __init__(self, uri: str, node: str) -> None:
         super().__init__(uri, node)
         self.uri, self.node = uri, node
@@ -75,7 +110,13 @@ class StorageNotSharedError(TrialheadError, RuntimeError):
 
 
 class NodeStorageError(TrialheadError, OSError):
-    """The driver can use the run's storage, and this node can't."""
+    """The driver can use the run's storage, and this node can't.
+
+    Args:
+        node: The node that can't.
+        kind: The kind of cause, as in `StorageError`.
+        detail: The node's own error.
+    """
 
     def __init__(self, node: str, kind: str, detail: str) -> None:
         super().__init__(node)
@@ -105,7 +146,15 @@ class BlockedLinkError(TrialheadError, RuntimeError):
 
 
 class PlacementTimeoutError(TrialheadError, RuntimeError):
-    """A request that the cluster might have met was not met in time."""
+    """A request that the cluster might have met was not met in time.
+
+    Args:
+        asked: The request, in words.
+        timeout_s: How long it waited.
+        state: What the cluster was doing by then.
+        launching: The nodes that were still starting.
+        failed: The nodes that had failed to start.
+    """
 
     def __init__(self, asked: str, timeout_s: float, state: str, launching: str, failed: str) -> None:
         super().__init__(asked, timeout_s, state, launching, failed)
@@ -120,6 +169,13 @@ class PlacementTimeoutError(TrialheadError, RuntimeError):
 
 
 class ClusterConnectionError(TrialheadError, ConnectionError):
+    """No Ray cluster answers at the address.
+
+    Args:
+        address: That address.
+        advice: What to check.
+    """
+
     def __init__(self, address: str, advice: str) -> None:
         super().__init__(address)
         self.address, self.advice = address, advice

@@ -70,7 +70,32 @@ def init(
     _temp_dir: str | None = None,
     **ray_options: Any,
 ) -> Context:
-    """Optional. Sets the capacity of this machine, or names a Ray cluster, for the runs that follow."""
+    """Optional. Sets the capacity of this machine, or names a Ray cluster, for the runs that follow.
+
+    Args:
+        address: None or "local" for this machine, or "auto" or "host:port" for a Ray cluster.
+        num_cpus: This machine's CPUs, in place of those that are detected.
+        num_gpus: Likewise, its GPUs.
+        memory: Likewise, its memory in bytes.
+        resources: Its custom resources, such as `{"licence": 1}`.
+        labels: Its labels, which a `label_selector` matches.
+        env_file: A file of variables for every trial and worker. They are never stored.
+        placement_timeout_s: The longest wait for a cluster to find room. The default is 180.
+        worker_start_timeout_s: The longest wait for a worker to reach your code. The default is 600.
+        runtime_env: `env_vars` to set, and a `working_dir` and `py_modules` to import from.
+        ignore_reinit_error: A second call does nothing, rather than raising.
+        log_to_driver: False hides what trials print. `trialhead logs` still has it.
+        configure_logging: False leaves the `trialhead` logger as it is.
+        logging_level: That logger's level.
+        logging_format: That logger's format.
+        _temp_dir: Where the workers' temporary files go.
+        ray_options: Passed to `ray.init` on a cluster.
+
+    Example:
+        >>> with trialhead.init(num_cpus=2):
+        ...     trialhead.cluster_resources()["CPU"]
+        2.0
+    """
     global _settings
     if _settings is not None:
         if ignore_reinit_error:
@@ -118,6 +143,7 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
+    """Whether `init` has been called since the last `shutdown`."""
     return _settings is not None
 
 
