@@ -17,7 +17,7 @@ scalars = st.none() | st.booleans() | st.integers() | st.integers(-(2**200), 2**
 leaves = (
     scalars
     | st.builds(Opaque, text, st.none() | text)
-    | st.builds(Array, st.just("f4"), st.lists(st.floats()))
+    | st.builds(Array, st.just("uint8"), st.tuples(st.integers(0, 9)), st.binary())
 )
 keys = text | st.integers() | st.none() | st.tuples(st.integers(), text) | st.builds(Opaque, text)
 trees = st.recursive(
@@ -81,3 +81,10 @@ def test_what_could_not_be_read_back_is_never_written():
         codec.encode(ev.Reported(1.0, "j", 1, {"a": {1}}, 0.5, 0.5))
     with pytest.raises(ValueError, match="iteration"):
         codec.encode(ev.Reported(1.0, "j", "one", {}, 0.5, 0.5))
+
+
+def test_an_array_that_format_1_stored_as_lists_reads_back():
+    fields = b'"e":"Reported","t":1.0,"job":"j","iteration":1,"step_s":0.5,"total_s":0.5'
+    array = b'{"$array":["float16",[[0.5,{"$float":"inf"}]]]}'
+    stored = codec.decode(b'{"$":"tagged",%b,"metrics":{"a":%b}}' % (fields, array)).metrics["a"].to_numpy()
+    assert (stored.dtype.name, stored.tolist()) == ("float16", [[0.5, math.inf]])

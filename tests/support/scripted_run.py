@@ -110,8 +110,7 @@ class ScriptedRun:
         """With no outcome, the journal is left as a killed driver leaves it."""
         if outcome:
             self.emit(ev.DriverStopped, outcome, Reason(outcome, f"it was {outcome}"))
-        if save := self.view.objects.take_unsaved():
-            save()
+        self.view.objects.save()
         if self._journal:
             self._journal.close()
             self._journal = None

@@ -84,13 +84,15 @@ def test_numpy_and_torch_scalars_become_plain_numbers(tmp_path):
         import torch
 
         c = torch.tensor([0.25], requires_grad=True)
-        tune.report({"a": numpy.float32(0.5), "b": numpy.int64(3), "c": c, "array": numpy.arange(3)})
+        arrays = {"array": numpy.arange(3), "image": torch.ones(3, 32, 32, dtype=torch.bfloat16) * c}
+        tune.report({"a": numpy.float32(0.5), "b": numpy.int64(3), "c": c, **arrays})
         with pytest.raises(ValueError, match=r"shape \(2,\)"):
-            tune.report({"a": torch.zeros(2)})
+            tune.report({"a": torch.zeros(2).to_sparse()})
 
     result = sweep(tmp_path, objective)[0]
 
     assert result.error is None and result.metrics["array"].tolist() == [0, 1, 2]
+    assert result.metrics["image"].tolist() == [[[0.25] * 32] * 32] * 3
     assert [type(result.metrics[key]) for key in "abc"] == [float, int, float]
     source = """
         metrics = tune.Tuner.restore("run", lambda config: None).get_results()[0].metrics

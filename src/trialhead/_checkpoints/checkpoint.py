@@ -27,8 +27,13 @@ class Checkpoint:
         filesystem: A pyarrow or fsspec filesystem.
 
     Example:
-        >>> with checkpoint.as_directory() as folder:  # doctest: +SKIP
-        ...     state = torch.load(os.path.join(folder, "model.pt"))
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as saved:
+        ...     _ = pathlib.Path(saved, "epoch").write_text("3")
+        ...     checkpoint = train.Checkpoint.from_directory(saved)
+        ...     with checkpoint.as_directory() as folder:
+        ...         print(pathlib.Path(folder, "epoch").read_text())
+        3
     """
 
     _is_own_folder = False
@@ -38,7 +43,11 @@ class Checkpoint:
 
     @classmethod
     def from_directory(cls: type[_C], path: str | os.PathLike[str]) -> _C:
-        """A checkpoint that points at a local folder, which must stay until it has been reported."""
+        """A checkpoint that points at a local folder.
+
+        Args:
+            path: The folder, which must stay until the checkpoint has been reported.
+        """
         checkpoint = cls(os.path.abspath(os.path.expanduser(path)))
         checkpoint._is_own_folder = True
         return checkpoint
@@ -68,15 +77,27 @@ class Checkpoint:
         return metadata
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
-        """Replaces the metadata, which is stored as JSON in the checkpoint's folder."""
+        """Replaces the metadata, which is stored as JSON in the checkpoint's folder.
+
+        Args:
+            metadata: Anything that JSON can hold, by name.
+        """
         self._storage.write(self._metadata_path(), json.dumps(metadata).encode())
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
-        """Adds to the metadata, replacing keys that are there."""
+        """Adds to the metadata.
+
+        Args:
+            metadata: The new keys, and those to replace.
+        """
         self.set_metadata({**self.get_metadata(), **metadata})
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Copies the files into a local folder, by default a new temporary one, and returns its path."""
+        """Copies the files into a local folder, and returns its path.
+
+        Args:
+            path: The folder. By default, a new temporary one.
+        """
         import shutil
         import tempfile
 

@@ -143,7 +143,8 @@ class Reports:
             self.told_to_end = True
             self.on_told_to_end()
         if report.checkpoint is None:
-            self._run.when_flushed(partial(self._answer, report.waiters, m.Verdict(go_on, self.save_wanted)))
+            when = self._run.when_durable if self._run.objects.is_backlogged else self._run.when_flushed
+            when(partial(self._answer, report.waiters, m.Verdict(go_on, self.save_wanted)))
             return
         self._ledger.prune(self._job)
         if borrowed is not None and self._run.view.every_checkpoint[borrowed].job != self._job.id:

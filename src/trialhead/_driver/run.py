@@ -26,6 +26,7 @@ class Run:
         self.state = RunState()
         self.storage, self.objects, self.journal, self.reactor = storage, objects, journal, reactor
         objects.hide(current_settings().env)  # Output and errors may quote the workers' variables.
+        journal.save_objects = objects.save
         self.view = History(self.state, storage, objects)
         self.background = Background(reactor, "trialhead-storage")
         self.observers: list[Callable[[ev.Event], None]] = []
@@ -63,8 +64,6 @@ class Run:
             self.journal.when_durable(lambda: self.reactor.call_soon(callback))
 
     def flush(self) -> None:
-        if save_objects := self.objects.take_unsaved():
-            self.background.submit(save_objects)
         self.journal.flush()
         while self._after_flush:
             callbacks, self._after_flush = self._after_flush, []

@@ -58,7 +58,8 @@ class JobFiles:
         delimiter = run.state.spec.delimiter
         self._json = JsonLines(folder) if "json" in formats else None
         self._csv = CsvTable(folder, delimiter) if "csv" in formats else None
-        self._events = EventFile(folder, job.submitted_at, delimiter) if "tensorboard" in formats else None
+        events = EventFile(folder, job.submitted_at, delimiter, run.objects)
+        self._events = events if "tensorboard" in formats else None
         self._plotted: tuple[int, int] | None = None  # The latest point's attempt and report.
 
     @property

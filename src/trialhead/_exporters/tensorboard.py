@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from trialhead._exporters.files import append_to, has_contents, write_to
 from trialhead._exporters.tfrecord import double, integer, nested, record, text, varint
-from trialhead._model.values import Array, Values, flatten
+from trialhead._journal.objects import Objects
+from trialhead._model.capture import is_numeric_array
+from trialhead._model.values import Array, Opaque, Values, flatten
 
 TAG_PREFIX = "ray/tune/"  # As in Ray, so that earlier and later runs share their charts.
 _NOT_PLOTTED = frozenset(("config", "pid", "timestamp", "time_total_s", "training_iteration"))
@@ -31,7 +33,8 @@ class Point(NamedTuple):
 
 
 class EventFile:
-    def __init__(self, folder: str, created_at: float, delimiter: str) -> None:
+    def __init__(self, folder: str, created_at: float, delimiter: str, objects: Objects) -> None:
+        self._objects = objects
         self.name = f"events.out.tfevents.{int(created_at)}.trialhead"
         self._path = f"{folder}/{self.name}"
         self._created_at, self._delimiter = created_at, delimiter
@@ -80,9 +83,24 @@ class EventFile:
                     parts.append(_scalar_head(key) + _pack_float(math.inf if value > 0 else -math.inf))
             elif kind is dict:
                 parts.append(self._summary(flatten({key: value}, self._delimiter)) if value else b"")
-            elif numbers := list(_finite_numbers(value)):
-                parts.append(nested(1, text(1, f"{TAG_PREFIX}{key}") + nested(5, _histogram(numbers))))
+            elif (arrays := list(self._arrays_in(value))) and (histogram := _histogram(arrays)):
+                parts.append(nested(1, text(1, f"{TAG_PREFIX}{key}") + nested(5, histogram)))
         return b"".join(parts)
+
+    def _arrays_in(self, value: Any) -> Iterator[Any]:
+        """Its numbers, as NumPy arrays and flat lists."""
+        if isinstance(value, Opaque):
+            value = self._objects.numbers_of(value)
+        if isinstance(value, (list, tuple)):
+            if value and {float, int, bool}.issuperset(map(type, value)):
+                yield value
+            else:
+                for item in value:
+                    yield from self._arrays_in(item)
+        elif isinstance(value, (int, float)) or is_numeric_array(value):
+            yield value
+        elif isinstance(value, Array):
+            yield value.to_numpy()
 
 
 def _step_of(result: Values, number: int) -> int:
@@ -96,23 +114,21 @@ def _scalar_head(key: Any) -> bytes:
     return nested(1, text(1, f"{TAG_PREFIX}{key}") + b"\x15\0\0\0\0")[:-4]
 
 
-def _finite_numbers(value: Any) -> Iterator[float]:
-    if isinstance(value, (Array, list, tuple)):
-        for item in value.items if isinstance(value, Array) else value:
-            yield from _finite_numbers(item)
-    elif isinstance(value, (int, float)) and abs(value) <= _FLOAT32_MAX:
-        yield float(value)
+def _histogram(arrays: list[Any]) -> bytes | None:
+    """Of the finite numbers, if there are any."""
+    import numpy
 
-
-def _histogram(numbers: list[float]) -> bytes:
-    low, high = min(numbers), max(numbers)
+    numbers = numpy.concatenate([numpy.asarray(it, float).ravel() for it in arrays])
+    numbers = numbers[abs(numbers) <= _FLOAT32_MAX]
+    if not numbers.size:
+        return None
+    low, high = numbers.min(), numbers.max()
     width = (high - low) / _BUCKETS
-    counts = [0] * (_BUCKETS if width else 1)
-    for number in numbers:
-        counts[min(int((number - low) / width), _BUCKETS - 1) if width else 0] += 1
-    limits = [low + width * (bucket + 1) for bucket in range(len(counts))]
-    moments = (low, high, len(numbers), sum(numbers), sum(number * number for number in numbers))
-    pack = struct.Struct(f"<{len(counts)}d").pack
+    buckets = _BUCKETS if width else 1
+    indices = numpy.minimum((numbers - low) / (width or 1), buckets - 1).astype(int)
+    counts, limits = numpy.bincount(indices, minlength=buckets), low + width * numpy.arange(1, buckets + 1)
+    moments = (low, high, numbers.size, numbers.sum(), numpy.square(numbers).sum())
+    pack = struct.Struct(f"<{buckets}d").pack
     fields = [double(field, moment) for field, moment in enumerate(moments, 1)]
     return b"".join([*fields, nested(6, pack(*limits)), nested(7, pack(*counts))])
 

@@ -7,6 +7,7 @@ with `{"$":"tagged",` and spells out what JSON lacks as objects with one key, su
 from __future__ import annotations
 
 import math
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
 from typing import Any
 
@@ -76,7 +77,7 @@ def _tag(value: Any) -> Any:
     if isinstance(value, Opaque):
         return {"$opaque": [_tag(value.text), _tag(value.place), value.digest]}
     if isinstance(value, Array):
-        return {"$array": [value.dtype, _tag(value.items)]}
+        return {"$ndarray": [value.dtype, value.shape, b2a_base64(value.data, newline=False).decode()]}
     raise TypeError(f"The journal can't hold a {type(value).__qualname__}; it must be captured first.")
 
 
@@ -96,7 +97,8 @@ _UNTAG: dict[str, Callable[[Any], Any]] = {
     "$tuple": tuple,
     "$dict": dict,
     "$opaque": lambda fields: Opaque(*fields),
-    "$array": lambda fields: Array(*fields),
+    "$ndarray": lambda fields: Array(fields[0], tuple(fields[1]), a2b_base64(fields[2])),
+    "$array": lambda fields: Array(*fields),  # Format 1.
 }
 
 

@@ -16,6 +16,16 @@ def accepts_damage() -> bool:
 
 
 class JournalDamagedError(TrialheadError, ValueError):
+    """A run's journal has a record that can't be read.
+
+    Args:
+        file: The journal's file that holds it.
+        line: Its line there.
+        offset: Its first byte there.
+        good_records: How many records before it are sound.
+        detail: What is wrong with it.
+    """
+
     def __init__(self, file: str, line: int, offset: int, good_records: int, detail: str) -> None:
         super().__init__(file, line, offset, good_records, detail)
         self.file, self.line, self.offset = file, line, offset
@@ -30,6 +40,14 @@ class JournalDamagedError(TrialheadError, ValueError):
 
 
 class NewerFormatError(TrialheadError, ValueError):
+    """A run was stored by a later release, in a format that this one can't read.
+
+    Args:
+        file: The file that is in that format.
+        written_by: The release that wrote it.
+        detail: What could not be read.
+    """
+
     def __init__(self, file: str, written_by: str, detail: str) -> None:
         super().__init__(file, written_by, detail)
         self.file, self.written_by, self.detail = file, written_by, detail
@@ -42,6 +60,14 @@ class NewerFormatError(TrialheadError, ValueError):
 
 
 class RunBusyError(TrialheadError, RuntimeError):
+    """Another driver has the run.
+
+    Args:
+        uri: The run's folder.
+        host: That driver's machine.
+        pid: That driver's process.
+    """
+
     def __init__(self, uri: str, host: str, pid: int) -> None:
         super().__init__(uri, host, pid)
         self.uri, self.host, self.pid = uri, host, pid
@@ -54,6 +80,13 @@ class RunBusyError(TrialheadError, RuntimeError):
 
 
 class LeaseLostError(TrialheadError, RuntimeError):
+    """This driver no longer holds the run, as when another has taken it over.
+
+    Args:
+        uri: The run's folder.
+        detail: How that showed.
+    """
+
     def __init__(self, uri: str, detail: str) -> None:
         super().__init__(uri, detail)
         self.uri, self.detail = uri, detail

@@ -1,24 +1,27 @@
-"""The objects behind a run's opaque values: in memory while it runs, and as optional pickles after."""
+"""The values that a journal only names: objects as pickles, and large arrays and lists as plain data."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
+import io
 import os
 import pickle
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
+
+import msgspec
 
 from trialhead._model import layout
 from trialhead._model.capture import capture, short_repr
 from trialhead._model.secrets import Secrecy, Secrets, SecretText, is_hidden
 from trialhead._model.values import SCALARS, Array, Opaque, are_same
+from trialhead._storage import Storage, map_in_threads
 from trialhead._storage.redaction import holds_secret
 
-if TYPE_CHECKING:
-    from trialhead._storage import Storage
-
-MAX_PICKLE_BYTES = 1 << 20
+MAX_PICKLE_BYTES = 1 << 20  # Of an object in a config, which a restore can be handed instead.
+MAX_UNPICKLED_BYTES = 2 << 20  # Objects that were read back are remembered up to this.
+MAX_UNSAVED_BYTES = 8 << 20  # Past this, reports wait for an object store.
 _MISSING = object()
 
 
@@ -35,6 +38,26 @@ def digest_of(pickled: bytes) -> str:
     return hashlib.sha256(pickled).hexdigest()[:32]
 
 
+def pack_numbers(value: Array | list[Any] | tuple[Any, ...]) -> tuple[str, bytes]:
+    """The digest and contents of a file that needs no pickle to be read."""
+    if isinstance(value, Array):
+        import numpy
+
+        numpy.save(file := io.BytesIO(), value.to_numpy(), allow_pickle=False)
+        kind, data = "npy", file.getvalue()
+    else:
+        kind, data = "msgpack" if type(value) is list else "tuple.msgpack", msgspec.msgpack.encode(value)
+    return f"{digest_of(data)}.{kind}", data
+
+
+def _unpack_numbers(kind: str, data: bytes) -> Any:
+    if kind == "npy":
+        import numpy
+
+        return numpy.load(io.BytesIO(data), allow_pickle=False)
+    return msgspec.msgpack.decode(data, type=list if kind == "msgpack" else tuple)
+
+
 class Objects:
     """Unless `trusted`, nothing is unpickled. Unless it `reveals`, secrets stay stand-ins."""
 
@@ -45,9 +68,10 @@ class Objects:
         self.secrets = Secrets() if secrets is None else secrets
         self._by_identity: dict[int, tuple[Any, Opaque]] = {}
         self._by_place: dict[str, Any] = {}
-        self._by_digest: dict[str, Any] = {}
-        self._pickles: dict[str, bytes] = {}  # Too large to store, or not stored yet.
-        self._unsaved: list[str] = []
+        self._by_digest: dict[str, Any] = {}  # Those of configs.
+        self._unpickled: dict[str, tuple[Any, int]] = {}  # With the size of each pickle.
+        self._unsaved: dict[str, bytes] = {}
+        self._unstorable: dict[str, bytes] = {}  # They hold a secret.
 
     def capture(self, value: Any, secrecy: Secrecy = Secrecy.NONE) -> Any:
         """A config, or a part of one, as it is stored: with stand-ins for objects and secrets."""
@@ -81,25 +105,29 @@ class Objects:
         self._by_place[place] = value
         return Opaque(redacted, place)
 
-    def add_pickle(self, digest: str, pickled: bytes) -> None:
-        self._pickles[digest] = pickled
-        if len(pickled) <= MAX_PICKLE_BYTES:
-            self._unsaved.append(digest)
+    def add_pickle(self, digest: str, data: bytes) -> None:
+        """Takes the file of an opaque value, ahead of the event that names it."""
+        self._unsaved[digest] = data
 
-    def take_unsaved(self) -> Callable[[], None] | None:
-        """The writes that are due, to be run off the loop."""
+    @property
+    def is_backlogged(self) -> bool:
+        return bool(self._unsaved) and sum(map(len, self._unsaved.copy().values())) > MAX_UNSAVED_BYTES
+
+    def save(self) -> list[str]:
+        """Stores the files that are due, and returns their paths. The journal calls it before each write."""
         if not self._unsaved:
-            return None
-        digests, self._unsaved = self._unsaved, []
+            return []
+        return list(filter(None, map_in_threads(self._save, list(self._unsaved), self.storage.transfers)))
 
-        def save() -> None:
-            for digest in digests:
-                pickled = self._pickles.get(digest)
-                if pickled and not holds_secret(pickled) and (masked := self.secrets.masked(pickled)):
-                    self.storage.write(f"{layout.OBJECTS}/{digest}.pkl", masked)
-                    self._pickles.pop(digest, None)
-
-        return save
+    def _save(self, digest: str) -> str | None:
+        data, path = self._unsaved[digest], layout.object_path(digest)
+        stored = data if "." in digest else None if holds_secret(data) else self.secrets.masked(data)
+        if stored:
+            self.storage.write(path, stored)
+        else:
+            self._unstorable[digest] = data
+        del self._unsaved[digest]
+        return path if stored else None
 
     def revive(self, value: Any) -> Any:
         """A copy with real objects. One that can't be had stays `Opaque`."""
@@ -113,9 +141,7 @@ class Objects:
         if kind is list or kind is tuple:
             return kind(map(self.revive, value))
         if kind is Array:
-            import numpy
-
-            return numpy.array(value.items, dtype=value.dtype)
+            return value.to_numpy()
         if kind is Opaque:
             found = self._find(value)
             return value if found is _MISSING else found
@@ -129,7 +155,21 @@ class Objects:
         hiding.reveals = False
         return hiding.revive(value)
 
+    def numbers_of(self, opaque: Opaque) -> Any:
+        """The large array or list that it names, read anew each time. None for any other, or a lost one."""
+        digest, _, kind = (opaque.digest or "").partition(".")
+        with suppress(Exception):  # Its text still says what it was.
+            if kind and digest_of(data := self._read(f"{digest}.{kind}")) == digest:
+                return _unpack_numbers(kind, data)
+        return None
+
+    def _read(self, digest: str) -> bytes:
+        held = self._unsaved.get(digest) or self._unstorable.get(digest)
+        return held or self.storage.read(layout.object_path(digest))
+
     def _find(self, opaque: Opaque) -> Any:
+        if (numbers := self.numbers_of(opaque)) is not None:
+            return numbers
         if is_hidden(opaque):
             if not self.reveals:
                 return _MISSING
@@ -140,9 +180,11 @@ class Objects:
             return handed_back
         if handed_back is not _MISSING and self._is_like(handed_back, opaque):
             return handed_back
-        if opaque.digest not in self._by_digest:
-            self._by_digest[opaque.digest] = self._unpickle(opaque.digest)
-        stored = self._by_digest[opaque.digest]
+        stored = self._by_digest.get(opaque.digest, _MISSING)
+        if stored is _MISSING:
+            stored = self._unpickle(opaque.digest)
+            if opaque.place is not None:
+                self._by_digest[opaque.digest] = stored
         return handed_back if stored is _MISSING else stored
 
     def _is_like(self, value: Any, opaque: Opaque) -> bool:
@@ -150,9 +192,17 @@ class Objects:
         return are_same(self._by_identity[id(value)][1], opaque)
 
     def _unpickle(self, digest: str) -> Any:
-        try:
-            path = f"{layout.OBJECTS}/{digest}.pkl"
-            pickled = self._pickles.get(digest) or self.secrets.unmasked(self.storage.read(path))
-            return pickle.loads(pickled) if digest_of(pickled) == digest else _MISSING
-        except Exception:  # Gone, or from another Python: the caller says what to pass instead.
-            return _MISSING
+        """A config's object comes again with every row, and a reported one must not be kept."""
+        if known := self._unpickled.get(digest):
+            return known[0]
+        value, size = _MISSING, 0
+        with suppress(Exception):  # Gone, or from another Python: the caller says what to pass instead.
+            pickled = self.secrets.unmasked(self._read(digest))
+            if digest_of(pickled) == digest:
+                value, size = pickle.loads(pickled), len(pickled)
+        size = max(size, MAX_UNPICKLED_BYTES // 256)
+        if size + sum(it for _, it in self._unpickled.copy().values()) > MAX_UNPICKLED_BYTES:
+            self._unpickled.clear()
+        if size <= MAX_UNPICKLED_BYTES:
+            self._unpickled[digest] = (value, size)
+        return value

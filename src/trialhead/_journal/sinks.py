@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+import threading
 import zlib
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from trialhead._journal.lease import Lease
 from trialhead._journal.segments import FORMAT, Framer, Position, segment_path
 from trialhead._model import layout
-from trialhead._storage import Storage
+from trialhead._storage import Storage, map_in_threads
 from trialhead._storage.local import LocalStorage, sync_descriptor, sync_path
+
+SYNC_THREADS = 8
 
 
 class Sink(ABC):
@@ -47,6 +52,9 @@ class Sink(ABC):
     @abstractmethod
     def store(self, records: list[bytes]) -> None: ...
 
+    def sync_later(self, paths: list[str]) -> None:  # noqa: B027
+        """Has these files survive power loss no later than the next records."""
+
     def sync(self) -> None:
         self.synced = self.position.records
 
@@ -78,6 +86,14 @@ class AppendSink(Sink):
     _descriptor: int | None = None
     _name_is_synced = False
 
+    def __init__(self, storage: Storage, lease: Lease) -> None:
+        super().__init__(storage, lease)
+        self._unsynced: deque[str] = deque()
+        self._syncing = threading.Lock()
+
+    def sync_later(self, paths: list[str]) -> None:
+        self._unsynced.extend(paths)
+
     def store(self, records: list[bytes]) -> None:
         self._lease.check_successor()
         is_first = self._descriptor is None
@@ -100,7 +116,11 @@ class AppendSink(Sink):
         position = self.position  # The loop may store more meanwhile.
         segment, stored = position.segment, position.records
         if self._descriptor is not None and stored > self.synced:
-            with self._storage.errors("sync", self._path()):
+            with self._syncing, self._storage.errors("sync", self._path()):
+                if paths := [self._unsynced.popleft() for _ in range(len(self._unsynced))]:
+                    with suppress(FileNotFoundError):  # A user may clear them out.
+                        files = list(map(self._storage.uri_of, {*paths, layout.OBJECTS}))
+                        map_in_threads(sync_path, files, SYNC_THREADS)
                 sync_descriptor(self._descriptor)
                 if not self._name_is_synced:
                     if segment > 1:  # Its driver may have been killed before it could.

@@ -53,6 +53,7 @@ class JournalWriter:
 
     def __init__(self, storage: Storage) -> None:
         self.on_failure: Callable[[], None] | None = None
+        self.save_objects: Callable[[], list[str]] = list  # Stores the files that new events name.
         self._lease = Lease(storage)
         self._is_local = storage.local_root is not None
         self._merger = merger = Merger(storage, self._lease)
@@ -202,6 +203,8 @@ class JournalWriter:
                 callbacks, self._callbacks = self._callbacks, []
                 marks, self._marks = self._marks, []
             try:
+                if saved := self.save_objects():
+                    self._sink.sync_later(saved)
                 done = 0
                 for count, tell in marks:
                     if count > done:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trialhead._model.values import MAX_DEPTH, SCALARS, Array, Opaque
@@ -22,6 +22,8 @@ def capture(value: Any, other: Callable[[Any], Any], depth: int = 0) -> Any:
     if kind is dict:
         return {_key(key, other): capture(item, other, depth + 1) for key, item in value.items()}
     if kind is list or kind is tuple:
+        if _are_plain_numbers(value):
+            return kind(value)
         return kind(capture(item, other, depth + 1) for item in value)
     if kind is Opaque or kind is Array:
         return value
@@ -29,14 +31,21 @@ def capture(value: Any, other: Callable[[Any], Any], depth: int = 0) -> Any:
     if numpy is not None:
         if isinstance(value, numpy.generic) and value.dtype.kind in "biufU":
             return float(value) if value.dtype.kind == "f" else value.item()
-        if kind is numpy.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
-            if value.ndim == 0:
-                return value.item()
-            if 0 < value.size <= MAX_ARRAY_ITEMS:
-                return Array(value.dtype.name, value.tolist())
+        if is_numeric_array(value) and 0 < value.size <= MAX_ARRAY_ITEMS:
+            return Array.of(value) if value.ndim else value.item()
     if isinstance(value, Mapping) and kind.__module__ == "collections":
         return capture(dict(value), other, depth)
     return other(value)
+
+
+def is_numeric_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and type(value) is numpy.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8)
+
+
+def _are_plain_numbers(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    return kinds == {float} or (kinds == {int} and max(map(int.bit_length, items)) <= MAX_INTEGER_BITS)
 
 
 def check_depth(depth: int) -> None:

@@ -2,10 +2,15 @@
 
 INTERNAL = "_trialhead"
 JOURNAL = f"{INTERNAL}/journal"
-OBJECTS = f"{INTERNAL}/objects"  # Optional pickles of opaque values, by digest.
+OBJECTS = f"{INTERNAL}/objects"  # The files of opaque values, by digest.
 LOGS = f"{INTERNAL}/logs"
 METADATA_FILE = ".metadata.json"  # In a checkpoint; users may change it, so manifests leave it out.
 MARKER = ".validate_storage_marker"  # A worker that can't see it doesn't share the driver's storage.
+
+
+def object_path(digest: str) -> str:
+    """A digest ends with its file's type, unless that is a pickle."""
+    return f"{OBJECTS}/{digest}" if "." in digest else f"{OBJECTS}/{digest}.pkl"
 
 
 def sweep_address(run: str, number: int) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 Values = dict[Any, Any]
 """A tree of None, bool, int, float, str, list, tuple, dict, `Array` and `Opaque`."""
@@ -22,11 +23,11 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class Opaque(Struct, frozen=True, omit_defaults=True):
-    """An object that JSON can't hold: its repr, and up to two ways to get it back."""
+    """A value that is not in the journal itself: its repr, and up to two ways to get it back."""
 
     text: str
     place: str | None = None  # Where it stands in the search space or the settings.
-    digest: str | None = None  # Names its pickle beside the journal, if there is one.
+    digest: str | None = None  # Names its file beside the journal, if there is one.
 
     def __repr__(self) -> str:
         return self.text
@@ -41,10 +42,35 @@ class Opaque(Struct, frozen=True, omit_defaults=True):
 
 
 class Array(Struct, frozen=True):
-    """A numeric NumPy array as nested lists."""
+    """A numeric NumPy array. Holding one does not import NumPy."""
 
     dtype: str
-    items: Any
+    shape: tuple[int, ...]
+    data: bytes = b""  # Little-endian, row by row.
+
+    def __post_init__(self) -> None:
+        if type(self.shape) is not tuple:  # Format 1 and its pickles have the items there, as nested lists.
+            import numpy
+
+            array = Array.of(numpy.array(self.shape, self.dtype))
+            force_setattr(self, "shape", array.shape)
+            force_setattr(self, "data", array.data)
+
+    @classmethod
+    def of(cls, array: Any) -> Array:
+        data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        return cls(array.dtype.name, array.shape, data)
+
+    def to_numpy(self) -> Any:
+        import numpy
+
+        stored = numpy.frombuffer(self.data, numpy.dtype(self.dtype).newbyteorder("<"))
+        return stored.reshape(self.shape).astype(self.dtype)
+
+    @property
+    def items(self) -> Any:
+        """As nested lists."""
+        return self.to_numpy().tolist()
 
     def __repr__(self) -> str:
         return repr(self.items)

@@ -81,7 +81,14 @@ _KIND_OF_ERRNO: dict[int | None, Kind] = {
 
 
 class StorageError(TrialheadError, OSError):
-    """`error` is the text of the underlying error, without secrets."""
+    """The run's storage can't be used.
+
+    Args:
+        operation: What was tried, such as "write".
+        uri: Where.
+        kind: The kind of cause, such as "credentials" or "full".
+        error: The text of the underlying error. Its secrets are removed.
+    """
 
     def __init__(self, operation: str, uri: str, kind: Kind, error: str) -> None:
         super().__init__(operation)
@@ -89,10 +96,12 @@ class StorageError(TrialheadError, OSError):
 
     @property
     def cause(self) -> str:
+        """The cause, in words."""
         return _CAUSES[self.kind][0]
 
     @property
     def fix(self) -> str:
+        """What to do about it."""
         place = PROVIDERS.get(self.uri.partition("://")[0], "folder")
         return _FIXES_BY_PLACE.get((place, self.kind), _CAUSES[self.kind][1])
 

@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import enum
+import math
 import numbers
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from trialhead._model.capture import capture, check_depth, is_plain, short_repr
-from trialhead._model.values import SCALARS, Opaque, Values
+from trialhead._model.capture import capture, check_depth, is_numeric_array, is_plain, short_repr
+from trialhead._model.layout import object_path
+from trialhead._model.values import SCALARS, Array, Opaque, Values
 
 MAX_OBJECT_BYTES = 1 << 30
+MAX_INLINE_NUMBERS = 1000  # A larger array or list gets a file of its own.
 _DICTS = (dict, defaultdict, OrderedDict)
 
 
 class Capture:
-    """Collects the pickles of the objects that it meets."""
+    """Collects the files of the objects, large arrays and long lists that it meets, by digest."""
 
-    def __init__(self, refuse_tensors: bool = False) -> None:
+    def __init__(self, are_metrics: bool = False) -> None:
         self.pickles: dict[str, bytes] = {}
-        self._refuse_tensors = refuse_tensors
+        self._are_metrics = are_metrics
 
     def __call__(self, value: Any) -> Any:
-        return capture(value, self._stand_in)
+        return self._with_large_in_files(capture(value, self._stand_in))
 
     def _stand_in(self, value: Any) -> Any:
-        if self._refuse_tensors and (number := _number_if_tensor(value)) is not value:
-            return self(number)
+        if self._are_metrics and (plain := _without_tensor(value)) is not value:
+            return capture(plain, self._stand_in)
+        if is_numeric_array(value) and 0 < value.nbytes <= MAX_OBJECT_BYTES:
+            return Array.of(value)
         from trialhead._journal.objects import digest_of, try_pickle
 
         pickled = try_pickle(value)
@@ -38,6 +43,37 @@ class Capture:
         digest = digest_of(pickled)
         self.pickles[digest] = pickled
         return Opaque(short_repr(value), digest=digest)
+
+    def _with_large_in_files(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return {key: self._with_large_in_files(item) for key, item in value.items()}
+        if kind is Array and math.prod(value.shape) > MAX_INLINE_NUMBERS:
+            return self._in_file(value, f"{value.dtype} array of shape {value.shape}")
+        if kind is not list and kind is not tuple:
+            return value
+        if (count := _count_numbers(value)) is None:
+            return kind(map(self._with_large_in_files, value))
+        if count > MAX_INLINE_NUMBERS:
+            with suppress(OverflowError):  # An integer beyond 64 bits.
+                return self._in_file(value, f"{kind.__name__} of {count} numbers")
+        return value
+
+    def _in_file(self, value: Any, what: str) -> Opaque:
+        from trialhead._journal.objects import pack_numbers
+
+        digest, data = pack_numbers(value)
+        self.pickles[digest] = data
+        return Opaque(f"<{what} in {object_path(digest)}>", digest=digest)
+
+
+def _count_numbers(items: Sequence[Any]) -> int | None:
+    """None unless it holds only numbers, or lists of them."""
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        counts = list(map(_count_numbers, items))
+        return None if None in counts else sum(filter(None, counts))
+    return len(items) if kinds <= SCALARS - {str} else None
 
 
 def plain_number(value: Any) -> Any:
@@ -70,14 +106,18 @@ def _is_torch_tensor(value: Any) -> bool:
     return bool(torch and isinstance(value, torch.Tensor))
 
 
-def _number_if_tensor(value: Any) -> Any:
-    number = plain_number(value)
-    if _is_torch_tensor(number):
+def _without_tensor(value: Any) -> Any:
+    """A number if it is one, and a NumPy array for any other torch tensor."""
+    if not _is_torch_tensor(plain := plain_number(value)):
+        return plain
+    is_narrow_float = plain.is_floating_point() and plain.element_size() < 4  # NumPy lacks bfloat16.
+    try:
+        return (plain.float() if is_narrow_float else plain).numpy(force=True)
+    except TypeError as error:
         raise ValueError(
-            f"A metric is a torch tensor of shape {tuple(value.shape)}, and only one-value tensors can "
-            "be reported. Reduce it, pass tensor.tolist(), or save it in a checkpoint."
-        )
-    return number
+            f"A metric is a torch tensor of shape {tuple(value.shape)} that NumPy can't hold ({error}). "
+            "Reduce it, make it dense, or save it in a checkpoint."
+        ) from None
 
 
 def _with_numbers(metrics: Mapping[Any, Any], depth: int = 0) -> Values:
@@ -94,7 +134,7 @@ def _with_numbers(metrics: Mapping[Any, Any], depth: int = 0) -> Values:
 
 def without_tensors(metrics: Mapping[Any, Any]) -> Values:
     """For metrics that are returned. Their objects are captured later, with the rest of the return value."""
-    plain: Values = capture(_with_numbers(metrics), _number_if_tensor)
+    plain: Values = capture(_with_numbers(metrics), _without_tensor)
     return plain
 
 
@@ -105,5 +145,5 @@ def capture_metrics(metrics: Mapping[Any, Any]) -> tuple[Values, dict[str, bytes
         raise TypeError(
             f'metrics must be a dict, and is {short_repr(metrics)}. Report it as {{"name": value}}.'
         )
-    captured = Capture(refuse_tensors=True)
+    captured = Capture(are_metrics=True)
     return captured(_with_numbers(metrics)), captured.pickles or None

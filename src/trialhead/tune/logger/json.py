@@ -22,6 +22,11 @@ class JsonLoggerCallback(FileLoggerCallback):
         self.update_config(trial, trial.config)
 
     def update_config(self, trial: Trial, config: dict[str, Any]) -> None:
+        """Writes the trial's params files anew.
+
+        Args:
+            config: What to write. Its secrets are hidden.
+        """
         hidden = trial._run.objects.hide(config)
         write_params_json(trial.local_path, as_values(hidden))
         if (pickled := try_pickle(hidden)) and not trial._run.objects.secrets.occur_in(pickled):

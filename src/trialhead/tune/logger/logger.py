@@ -36,7 +36,11 @@ class LoggerCallback(Callback):
         """A trial has reported."""
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
-        """A trial has ended."""
+        """A trial has ended.
+
+        Args:
+            failed: Whether it ended with an error.
+        """
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         trial.init_local_path()
@@ -112,7 +116,12 @@ def first_redone_iteration(trial: Trial) -> float:
 
 
 def pretty_print(result: Mapping[str, Any], exclude: Collection[str] | None = None) -> str:
-    """The result as indented `key: value` lines, without its config, empty values and `exclude`."""
+    """The result as indented `key: value` lines, without its config and empty values.
+
+    Args:
+        result: A trial's result.
+        exclude: More keys to leave out.
+    """
     hidden = {"config", "hist_stats", *(exclude or ())}
     shown = {key: value for key, value in result.items() if key not in hidden and value is not None}
     return "".join(_lines(as_values(shown), ""))

@@ -23,7 +23,8 @@ class TBXLoggerCallback(FileLoggerCallback):
         super().log_trial_end(trial, failed)
 
     def _open(self, trial: Trial) -> EventFile:
-        events = EventFile(trial.local_path, trial._job.submitted_at, trial._run.state.spec.delimiter)
+        run = trial._run
+        events = EventFile(trial.local_path, trial._job.submitted_at, run.state.spec.delimiter, run.objects)
         fetch_earlier(trial, events.name)
         events.resume()
         return events
