@@ -11,6 +11,7 @@ import pytest
         "train.callback.UserCallback",
         "train.torch.sampler._Share",
         "tune.schedulers._allocation.DistributeResources",
+        "tune.search.ax.ax_search.AxSearch",
         "tune.search.earlier.Constants",
         "tune.search.space.Container",
         "tune.trainable.totals.Totals",

@@ -10,10 +10,6 @@ from trialhead.train.lightning.strategies import (
 )
 
 __all__ = [
-    "RayDDPStrategy",
-    "RayDeepSpeedStrategy",
-    "RayFSDPStrategy",
-    "RayLightningEnvironment",
-    "RayTrainReportCallback",
-    "prepare_trainer",
-]
+    "RayDDPStrategy", "RayDeepSpeedStrategy", "RayFSDPStrategy", "RayLightningEnvironment",
+    "RayTrainReportCallback", "prepare_trainer",
+]  # fmt: skip

@@ -21,14 +21,6 @@ from trialhead.train.torch.config import TorchConfig
 from trialhead.train.torch.trainer import TorchTrainer
 
 __all__ = [
-    "TorchConfig",
-    "TorchTrainer",
-    "accelerate",
-    "backward",
-    "enable_reproducibility",
-    "get_device",
-    "get_devices",
-    "prepare_data_loader",
-    "prepare_model",
-    "prepare_optimizer",
-]
+    "TorchConfig", "TorchTrainer", "accelerate", "backward", "enable_reproducibility", "get_device",
+    "get_devices", "prepare_data_loader", "prepare_model", "prepare_optimizer",
+]  # fmt: skip

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.rebuildable import Rebuildable
+from trialhead._model.resources import read_bundle
 from trialhead._model.values import as_number, lookup
 from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 from trialhead.tune.schedulers._scoring import explain
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from trialhead.tune.experiment import Trial
     from trialhead.tune.schedulers.controller import TuneController
 
-
-Bundle = dict[str, float]
 
 _ROUNDING = 1e-9
 
@@ -42,8 +40,8 @@ class DistributeResources(Rebuildable):
         reserve_resources: Mapping[str, float] | None = None,
     ) -> None:
         self.add_bundles, self.increase_by_times = add_bundles, increase_by_times
-        self.increase_by = None if increase_by is None else _as_bundle(increase_by)
-        self.reserve_resources = _as_bundle(reserve_resources or {})
+        self.increase_by = None if increase_by is None else read_bundle(increase_by, "increase_by")
+        self.reserve_resources = read_bundle(reserve_resources or {}, "reserve_resources")
         if self.increase_by == {}:
             raise ValueError(
                 f'increase_by is {increase_by!r}, which adds nothing. Give a step, such as {{"CPU": 1}}.'
@@ -159,16 +157,6 @@ class DistributeResourcesToTopJob(DistributeResources):
         return steps if max(live, key=score) is trial else 0
 
 
-def _as_bundle(amounts: Mapping[str, float]) -> Bundle:
-    """Takes "cpu" and "gpu" in either case, and drops zeros."""
-    for name, amount in amounts.items():
-        if not (isinstance(amount, Real) and 0 <= float(amount) < math.inf):
-            raise ValueError(f"The amount of {name} is {amount!r}. Give a number of at least 0.")
-    return {
-        name.upper() if name in ("cpu", "gpu") else name: amount for name, amount in amounts.items() if amount
-    }
-
-
 Allocation = Callable[
     ["TuneController", "Trial", dict[str, Any], "ResourceChangingScheduler"],
     "PlacementGroupFactory | dict[str, float] | None",
@@ -231,7 +219,7 @@ class ResourceChangingScheduler(TrialScheduler):
             return decision
         resources = self._allocate(tune_controller, trial, result, self)
         if isinstance(resources, dict):
-            resources = PlacementGroupFactory([_as_bundle(resources)])
+            resources = PlacementGroupFactory([resources])
         if resources is None or resources == trial.placement_group_factory:
             return decision
         if not isinstance(resources, PlacementGroupFactory):

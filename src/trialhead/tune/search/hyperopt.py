@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trialhead._model.checks import check_count
 from trialhead._model.secrets import hide_secrets
 from trialhead.tune.search._adapter import Adapter, Config, require
-from trialhead.tune.search._dimensions import Params
+from trialhead.tune.search._dimensions import Dimension, Params
 from trialhead.tune.search.sample import same_value
+
+__all__ = ["HyperOptSearch"]
 
 
 class HyperOptSearch(Adapter):
@@ -46,9 +50,7 @@ class HyperOptSearch(Adapter):
     def _open(self) -> None:
         import hyperopt
 
-        from trialhead.tune.search.hyperopt._graph import graph_of
-
-        graph = graph_of(self._dimensions.unconditional) if self._dimensions else self._space
+        graph = _graph_of(self._dimensions.unconditional) if self._dimensions else self._space
         self._domain = hyperopt.Domain(_never_called, graph)
         self._trials = hyperopt.Trials()
         for point in self._points if self._dimensions is None else ():
@@ -127,12 +129,66 @@ class HyperOptSearch(Adapter):
         return dict(hyperopt.space_eval(self._space, draws))
 
     def _draws_for(self, config: Config) -> Params | None:
-        from trialhead.tune.search.hyperopt._graph import invert
-
         if self._dimensions is None:
-            return invert(self._domain.expr, config)
+            return _invert(self._domain.expr, config)
         return self._dimensions.encode(config, positions=True)
 
 
 def _never_called(config: Config) -> None:
     """HyperOpt's `Domain` wants an objective, but here the trials run elsewhere."""
+
+
+def _graph_of(dimensions: Iterable[Dimension]) -> list[Any]:
+    return [_expression(each) for each in dimensions]
+
+
+def _expression(each: Dimension) -> Any:
+    from hyperopt import hp
+
+    if each.kind == "choice":
+        return hp.choice(each.name, [_graph_of(branch.values()) for branch in each.branches])
+    if each.kind == "normal":
+        return hp.normal(each.name, each.domain.mean, each.domain.sd)
+    if each.kind == "float":
+        if each.log:
+            return hp.loguniform(each.name, math.log(each.low), math.log(each.high))
+        return hp.uniform(each.name, each.low, each.high)
+    # hp.randint has no notion of near values. The margin gives the two ends their full share.
+    low, high = each.low - 0.499, each.high + 0.499
+    if each.log:
+        return hp.qloguniform(each.name, math.log(low), math.log(high), 1)
+    return hp.quniform(each.name, low, high, 1)
+
+
+def _invert(node: Any, value: Any) -> Params | None:
+    """The draws that make a user's graph give `value`. None if there are none, or they can't be told."""
+    if node.name == "literal":
+        return {} if same_value(node.obj, value) else None
+    if node.name in ("int", "float"):
+        return _invert(node.pos_args[0], value)
+    if node.name == "hyperopt_param":
+        return {node.pos_args[0].obj: value} if isinstance(value, numbers.Real) else None
+    if node.name == "switch":
+        selector, *options = node.pos_args
+        for at, option in enumerate(options):
+            if (inner := _invert(option, value)) is not None and (outer := _invert(selector, at)) is not None:
+                return outer | inner
+        return None
+    if node.name == "dict" and isinstance(value, dict):
+        return _invert_all([(child, value.get(name, _ABSENT)) for name, child in node.named_args])
+    if node.name == "pos_args" and isinstance(value, list | tuple) and len(value) == len(node.pos_args):
+        return _invert_all(list(zip(node.pos_args, value, strict=True)))
+    return None
+
+
+_ABSENT = object()
+
+
+def _invert_all(pairs: list[tuple[Any, Any]]) -> Params | None:
+    draws: Params = {}
+    for node, value in pairs:
+        inner = {} if value is _ABSENT and node.name == "literal" else _invert(node, value)
+        if inner is None:
+            return None
+        draws |= inner
+    return draws

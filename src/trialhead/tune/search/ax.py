@@ -14,6 +14,8 @@ from trialhead.tune.search._dimensions import Dimension
 from trialhead.tune.search.sample import Categorical, Float, Integer
 from trialhead.tune.search.searcher import Searcher
 
+__all__ = ["AxSearch"]
+
 _INITIAL_TRIALS = 5
 _OBJECTIVE = "tuned_objective"  # Ax reads an objective as arithmetic, which a metric's name may not survive.
 _SETTINGS = ("random_seed", "verbose_logging", "torch_device", "enforce_sequential_optimization")

@@ -12,6 +12,8 @@ from trialhead.tune.search._dimensions import Dimension
 from trialhead.tune.search._resolve import seeded_globals
 from trialhead.tune.search.sample import same_value
 
+__all__ = ["NevergradSearch"]
+
 
 class NevergradSearch(Adapter):
     """Searches with one of Nevergrad's optimisers.

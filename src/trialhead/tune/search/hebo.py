@@ -10,6 +10,8 @@ from trialhead.tune.search._adapter import Adapter, Config, require
 from trialhead.tune.search._dimensions import Dimension, Params
 from trialhead.tune.search._resolve import seeded_globals
 
+__all__ = ["HEBOSearch"]
+
 
 class HEBOSearch(Adapter):
     """Searches with HEBO 0.3.6, which needs a NumPy older than 1.25.

@@ -1,5 +1,0 @@
-"""Search with Ax."""
-
-from trialhead.tune.search.ax.ax_search import AxSearch
-
-__all__ = ["AxSearch"]
