@@ -6,7 +6,7 @@ import pytest
 
 from tests.frameworks.harness import die_once, fit_with_torch, rank
 from tests.support.sweeps import events_of, note_down, noted, sweep
-from trialhead import train
+from trialhead import train, tune
 from trialhead.model.events import AttemptEnded
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
@@ -187,3 +187,28 @@ def test_tune_hears_each_validation_but_not_the_sanity_check(tmp_path):
     expected = [np.mean((X @ weights_after(epochs) - Y) ** 2) for epochs in (1, 2, 3)]
     np.testing.assert_allclose(result.metrics_dataframe["score"], expected, rtol=1e-4)
     np.testing.assert_allclose(saved_weights(result.checkpoint, "checkpoint"), weights_after(3), rtol=1e-4)
+
+
+def test_a_trial_that_gets_sigterm_saves_its_epoch_and_goes_on_at_no_cost(tmp_path):
+    def on_step(module):
+        note_down(tmp_path / "steps", module.global_step)
+        if module.global_step == 2:
+            die_once(tmp_path / "signalled", signal.SIGTERM)
+
+    def trainable(config):
+        import lightning.pytorch as pl
+
+        from trialhead.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
+
+        trainer = pl.Trainer(
+            max_epochs=4, accelerator="cpu", callbacks=[TuneReportCheckpointCallback()], **QUIET
+        )
+        saved = tune.get_checkpoint()
+        path = saved and os.path.join(saved.path, "checkpoint")
+        trainer.fit(regression(on_step), loader(8), loader(16), ckpt_path=path)
+
+    (result,) = sweep(tmp_path, trainable)
+
+    assert result.error is None and noted(tmp_path / "steps") == list(range(8))
+    assert events_of(tmp_path / "run", AttemptEnded)[0].failure.facts["timed_out"] is False
+    np.testing.assert_allclose(saved_weights(result.checkpoint, "checkpoint"), weights_after(4), rtol=1e-4)

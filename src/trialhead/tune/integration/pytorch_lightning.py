@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +25,7 @@ __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 _HOOKS = [n[3:] for n in vars(pl.Callback) if n.startswith("on_") and not n.endswith("_checkpoint")]
 # The module logs in these hooks after the callbacks have run, so the report waits for the next one.
 _LATER = {"validation_epoch_end": "validation_end", "test_epoch_end": "test_end"}
+_FIRST_WITH_HANDLER = ("sanity_check_start", "train_start")  # After Lightning has set its own for SIGTERM.
 
 
 class TuneReportCheckpointCallback(ScoreTracker):
@@ -48,6 +51,17 @@ class TuneReportCheckpointCallback(ScoreTracker):
         self._saves, self._on = save_checkpoints, {_LATER.get(hook, hook) for hook in hooks}
         self._waiting: Callable[[], None] | None = None  # The report of the validation that ends an epoch.
         self._validated = False  # Since the last report from another hook.
+        self._on_sigterm: Any = None
+
+    def setup(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._saves and "exception" not in self._on and trainer.state.fn == "fit":
+            self._on_sigterm = signal.getsignal(signal.SIGTERM)
+
+    def _take_sigterm_back(self) -> None:
+        """Lightning's handler ends the trial at the next batch, before it can store a checkpoint."""
+        handler, self._on_sigterm = self._on_sigterm, None
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
     def _validation_ended(self, trainer: pl.Trainer) -> None:
         self._validated = True
@@ -121,6 +135,8 @@ class TuneReportCallback(TuneReportCheckpointCallback):
 
 def _hook(name: str) -> Callable[..., None]:
     def hook(self: TuneReportCheckpointCallback, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if name in _FIRST_WITH_HANDLER:
+            self._take_sigterm_back()
         if name in self._on and not trainer.sanity_checking:
             self._handle(trainer)
         getattr(ScoreTracker, f"on_{name}")(self, trainer, *args, **kwargs)
