@@ -7,7 +7,7 @@ import pytest
 import trialhead
 from tests.support.gangs import epochs, fit, read, save
 from tests.support.polling import wait_until
-from tests.support.sweeps import events_of, is_gone, note_down, noted, sweep
+from tests.support.sweeps import events_of, is_gone, note_down, noted, report_saved, sweep
 from trialhead import train, tune
 from trialhead.model import events as ev
 from trialhead.model.errors import InfeasibleRequestError
@@ -158,3 +158,47 @@ def test_a_trial_fits_several_unnamed_trainers_in_turn_and_outlives_one_that_fai
 
     results = sweep(tmp_path, trial, num_samples=3)
     assert [list(result.metrics_dataframe["workers"]) for result in results] == [[1, 1, 2, 2]] * 3
+
+
+def epochs_that_signal(tmp_path, last, at, signum):
+    """A loop that signals its trial's process once, after the report of epoch `at`."""
+    trial = os.getpid()
+
+    def loop():
+        for epoch in epochs(last):
+            save({"epoch": epoch})
+            if epoch == at and not noted(tmp_path / "signalled"):
+                note_down(tmp_path / "signalled", 1)
+                os.kill(trial, signum)
+                wait_until(train.get_preemption_info)
+
+    return loop
+
+
+@pytest.mark.parametrize(("signum", "failures"), [(signal.SIGKILL, 1), (signal.SIGTERM, 0)])
+def test_a_trial_that_starts_again_keeps_the_rows_of_its_trainer(tmp_path, signum, failures):
+    result = sweep(
+        tmp_path,
+        lambda config: fit_inside(tmp_path, epochs_that_signal(tmp_path, 9, 2, signum)) and None,
+        failure_config=tune.FailureConfig(failures),
+        stop={"training_iteration": 5},
+    )[0]
+
+    assert result.error is None and len(events_of(tmp_path / "run", ev.AttemptStarted)) == 2
+    rows = result.metrics_dataframe
+    assert list(rows["epoch"]) == list(rows["training_iteration"]) == [1, 2, 3, 4, 5]
+    assert [read(train.Checkpoint(path))["epoch"] for path in rows["checkpoint_path"]] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("saves_between", [False, True])
+def test_a_trainer_fitted_in_stages_gives_each_row_once(tmp_path, saves_between):
+    def trial(config):
+        if not tune.get_checkpoint():
+            fit_inside(tmp_path, epochs_that_signal(tmp_path, 2, None, None))
+            if saves_between:
+                report_saved({"epoch": 0})
+        fit_inside(tmp_path, epochs_that_signal(tmp_path, 4, 3, signal.SIGKILL))
+
+    result = sweep(tmp_path, trial, failure_config=tune.FailureConfig(1))[0]
+
+    assert list(result.metrics_dataframe["epoch"]) == [1, 2, *[0] * saves_between, 3, 4]

@@ -243,7 +243,9 @@ def _may_be_a_shutdown(gang: Gang) -> bool:
 def _blame(gang: Gang, shutdown: bool) -> tuple[Failure, tuple[Failure, ...]]:
     failure, later = retries.root_cause(gang.failures)
     notice = gang.watchdog.preemption
-    saved = failure.facts.get("timed_out") is False
+    saved = failure.facts.get("timed_out") is False or gang.watchdog.saved_elsewhere
+    if gang.watchdog.saved_elsewhere:
+        failure = replace(failure, message="It got a preemption notice, and its own run stored a checkpoint.")
     if gang.watchdog.sent_sigterm and not (gang.plan.gang or shutdown or saved):
         # Free retries would start a trial again for ever, when someone means to be rid of it.
         timed_out = "timed_out" in failure.facts

@@ -27,7 +27,7 @@ from trialhead.model.values import Values
 from trialhead.model.version import VERSION
 from trialhead.results.cut_off import unwritten_events
 from trialhead.runtime import init
-from trialhead.runtime.attempts import Attempts
+from trialhead.runtime.attempts import SIGNAL_LAG_S, Attempts
 from trialhead.runtime.console import Console
 from trialhead.runtime.interrupts import Interrupts, discard_unread_output
 from trialhead.runtime.jobs import Jobs
@@ -40,7 +40,7 @@ from trialhead.runtime.views import FileViews
 from trialhead.runtime.workers import Workers
 from trialhead.storage import Storage
 from trialhead.worker import session
-from trialhead.worker.messages import Linked
+from trialhead.worker.messages import Linked, SavedElsewhere
 
 TICK_S = 0.25
 WIND_DOWN_S = 20.0
@@ -243,15 +243,17 @@ class Driver:
         run.record(ev.Noted(time.time(), "warning", Reason("shutdown", message, facts)))
         for gang in list(services.gangs.values()):
             gang.watchdog.on_shutdown(reason)
-        give_up_at = self._reactor.now() + grace_s
+        give_up_at, since = self._reactor.now() + grace_s, time.time() - SIGNAL_LAG_S
         while True:
             discard_unread_output()
             services.nesting.advance()
             self._attempts.withdraw()
             run.flush()
             if not services.gangs or self._reactor.now() > give_up_at:
-                return
+                break
             self._reactor.run_once()
+        if self._parent and any((it.committed_at or 0) > since for it in run.state.checkpoints.values()):
+            self._parent.link.tell(SavedElsewhere())
 
     def _stop(self, outcome: ev.RunOutcome, reason: Reason) -> None:
         run, services = self.run, self._services

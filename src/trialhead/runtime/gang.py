@@ -143,6 +143,8 @@ class Gang:
                     self.reply(rank, call_id, line)
             case m.Preempted(deadline_ms, by_sigterm) if not self.stopped:
                 self.watchdog.on_preemption_notice(rank, deadline_ms, by_sigterm)
+            case m.SavedElsewhere():
+                self.watchdog.saved_elsewhere = True
             case m.Stack(text):
                 self.watchdog.on_stack(rank, text)
 

@@ -61,10 +61,12 @@ class Launches:
         return launches
 
     def _resume_point(self, job: Job) -> m.ResumePoint:
-        attempt = job.attempts[-1]
+        attempt, since = job.attempts[-1], None
+        if attempt.number > 1:
+            since = kept[-1].report.t if (kept := job.rows[: job.rewind_to]) else 0.0
         if attempt.resume_from is None:
-            return m.ResumePoint()
+            return m.ResumePoint(rows_dropped_after=since)
         checkpoint = self._run.state.checkpoints[attempt.resume_from]
         return m.ResumePoint(
-            checkpoint.path, attempt.start_iteration, attempt.start_total_s, checkpoint.metrics()
+            checkpoint.path, attempt.start_iteration, attempt.start_total_s, checkpoint.metrics(), since
         )

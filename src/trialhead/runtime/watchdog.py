@@ -39,6 +39,7 @@ class Watchdog:
         self._stacks_due = math.inf
         self.preemption: Values | None = None
         self.sent_sigterm: set[int] = set()  # The ranks that have said so.
+        self.saved_elsewhere = False  # By a trainer inside the trial, after the notice.
         self._shutdown: Reason | None = None
         self._preempt_at = math.inf
         self._queries: dict[int, int] = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialhead.train.errors import ControllerError
 
@@ -26,6 +27,13 @@ class TrainRunContext:
         return self.run_config
 
 
+class _EarlierReport(NamedTuple):
+    t: float
+    step_s: float
+    metrics: list[dict[str, Any]]
+    checkpoint: Checkpoint | None
+
+
 class UserCallback:
     """Runs in the process that called `fit`. The workers wait for it, so keep it quick."""
 
@@ -36,6 +44,9 @@ class UserCallback:
 
     def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
         """An attempt has failed, whether or not it will be retried."""
+
+    def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
+        """The run goes on in a new attempt of the trial that began it. `earlier` leads to its checkpoint."""
 
 
 def _call_hooks(context: TrainRunContext, hook: str, **arguments: Any) -> None:

@@ -28,6 +28,7 @@ class ResumePoint(Struct, frozen=True):
     iteration: int = 0
     total_s: float = 0.0
     metrics: Values = {}
+    rows_dropped_after: float | None = None  # This attempt replaces the job's rows from after that time.
 
 
 # To the worker
@@ -160,6 +161,10 @@ class Preempted(Struct, frozen=True):
 
     deadline_ms: int | None = None  # When the node will go, if it has said.
     by_sigterm: bool = False
+
+
+class SavedElsewhere(Struct, frozen=True):
+    """After a preemption notice, a run that this trial drives has stored a checkpoint."""
 
 
 class ErrandDone(Struct, frozen=True):

@@ -52,6 +52,7 @@ class Session:
         self.is_ready = False
         self.dismissed = False
         self.program: Any = None  # What runs here, for the public functions that need more than this.
+        self.runs_passed_on: set[str] = set()  # The ids of the training runs whose reports it has repeated.
         self.sync_artifacts: Callable[[], None] | None = None
         self.before_checkpoint: Callable[[], None] | None = None
         self._step_began = time.perf_counter()
@@ -72,6 +73,10 @@ class Session:
         self.link.tell(m.Ready(os.getpid(), socket.gethostname(), self.node_ip))
         self.is_ready = True
         self._step_began = time.perf_counter()
+
+    def count_time(self, seconds: float) -> None:
+        """Adds work of an earlier attempt to the step that is reported next."""
+        self._step_began -= seconds
 
     def checkpoint(self, cls: type[_C]) -> _C | None:
         path = self.checkpoint_path

@@ -70,11 +70,15 @@ def _kept(state: RunState, facts: Facts) -> Iterator[str]:
             if number is not None and number not in lost
         ]
         reached, subject = job.rows[-1].report.iteration if job.rows else 0, w.capital(w.name(state, job))
-        if not whole:
+        if not whole and job.linked_runs:
             yield (
-                f"{subject} has no checkpoint, so it starts again, and redoes "
-                f"{count_of(reached, 'iteration')}."
+                f"{subject} has no checkpoint of its own. A trainer that it fits under the same name again "
+                f"goes on from what that run holds:\n{w.command('why', job.linked_runs[-1])}"
             )
+            continue
+        if not whole:
+            redone = f", and redoes {count_of(reached, 'iteration')}" * (reached > 0)
+            yield f"{subject} has no checkpoint, so it starts again{redone}."
             continue
         checkpoint = state.checkpoints[whole[-1]]
         saved = checkpoint.row.report.iteration if checkpoint.row else 0

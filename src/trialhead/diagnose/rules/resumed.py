@@ -33,7 +33,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             "error" if gave_up else "info",
             w.sentence(
                 f"{w.who(state, jobs)} had {count_of(len(cases), 'preemption')} and "
-                f"{count_of(failures, 'failure')}"
+                f"{count_of(failures, 'failure')}{' in all' * (len(jobs) > 1)}"
             ),
             (*evidence, "A preemption does not count against max_failures."),
             "Allow any number of them:\nFailureConfig(max_preemption_failures=-1)" * gave_up,
@@ -68,7 +68,7 @@ def _resumed(state: RunState) -> Finding:
     ending = before.stopped.reason.message if before.stopped else "it left no word of why"
     evidence = [
         f"The driver before stopped at {format_moment(before.last_event_at)}: "
-        f"{w.first_line(ending).rstrip('.')}."
+        f"{w.first_line(ending, 500).rstrip('.')}."
     ]
     firsts = (
         (job, next((it for it in job.attempts if it.driver == latest), None)) for job in state.jobs.values()

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from trialhead.checkpoints import checkpoint_at
+from trialhead.checkpoints import Checkpoint, checkpoint_at
 from trialhead.core.pool import Pool
 from trialhead.core.retention import overlaps
-from trialhead.core.state import Attempt, Job
+from trialhead.core.state import Attempt, Job, Row
 from trialhead.diagnose.wording import listing
 from trialhead.model import events as ev
 from trialhead.model.resources import Request
@@ -23,8 +23,9 @@ from trialhead.runtime.policy import Plan
 from trialhead.runtime.run import Run
 from trialhead.train._run.outline import changed_keys, outline_of
 from trialhead.train._run.validations import Validations
-from trialhead.train.callback import TrainRunContext, _call_hooks
+from trialhead.train.callback import TrainRunContext, _call_hooks, _EarlierReport
 from trialhead.train.validation import ValidationConfig
+from trialhead.worker import session
 from trialhead.worker.payload import Payload
 
 JOB = "train"
@@ -145,6 +146,9 @@ class TrainPolicy:
                 f"{self._run.storage.uri}. A new name starts afresh."
             )
             self._run.note("info", "resumed", message, JOB, checkpoint=event.resume_from, path=path)
+            trial, job = session.current(), self._state.jobs[JOB]
+            if trial and self._state.created and self._state.created.parent_job == trial.launch.job:
+                self._run.when_flushed(partial(self._after_resume, job.rows[: job.rewind_to]))
         self._is_resumed = False
         if len(event.slots) < (most := len(self._request.bundles)):
             message = f"Attempt {event.attempt} has {len(event.slots)} of up to {most} workers: no more fit."
@@ -164,10 +168,17 @@ class TrainPolicy:
                 self._jobs.restart_at_next_checkpoint(job, Reason("resize", "there is room for more workers"))
 
     def _after_report(self, report: ev.Reported) -> None:
+        metrics, checkpoint = self._contents(report)
+        self._call("after_report", metrics=metrics, checkpoint=checkpoint)
+
+    def _after_resume(self, rows: list[Row]) -> None:
+        earlier = [_EarlierReport(it.report.t, it.report.step_s, *self._contents(it.report)) for it in rows]
+        self._call("_after_resume", earlier=earlier)
+
+    def _contents(self, report: ev.Reported) -> tuple[list[dict[str, Any]], Checkpoint | None]:
         metrics = self._run.objects.revive([report.metrics, *report.other_ranks])
         stored = None if report.checkpoint is None else self._state.checkpoints[report.checkpoint]
-        checkpoint = stored and checkpoint_at(self._run.storage, stored.path)
-        self._call("after_report", metrics=metrics, checkpoint=checkpoint)
+        return metrics, checkpoint_at(self._run.storage, stored.path) if stored else None
 
     def _call(self, hook: str, **arguments: Any) -> None:
         if self._has_callbacks:

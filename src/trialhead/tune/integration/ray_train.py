@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from trialhead.checkpoints import Checkpoint
-from trialhead.train.callback import TrainRunContext, UserCallback
+from trialhead.train.callback import TrainRunContext, UserCallback, _EarlierReport
 from trialhead.tune.context import report
 from trialhead.worker import session
 
@@ -24,4 +25,17 @@ class TuneReportCallback(UserCallback):
     def after_report(
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
+        if trial := session.current():
+            trial.runs_passed_on.add(run_context.run_id)
         report({**metrics[0], **({CHECKPOINT_PATH_KEY: checkpoint.path} if checkpoint else {})})
+
+    def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
+        """The trial has started again and its trainer has not, so the trial's rows are reported again."""
+        trial = session.current()
+        since = trial.launch.resume.rows_dropped_after if trial else None
+        if trial is None or since is None or run_context.run_id in trial.runs_passed_on:
+            return
+        for each in earlier:
+            if each.t > since:
+                trial.count_time(each.step_s)
+                self.after_report(run_context, each.metrics, each.checkpoint)
