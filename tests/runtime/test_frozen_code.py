@@ -70,6 +70,25 @@ def test_edits_and_deletions_reach_no_trial_and_no_retry_but_the_next_fit(tmp_pa
     assert (first, second, differs) == ([[1] * 8] * 2, [[2, 2, 2]], True)
 
 
+def test_code_that_a_trial_puts_on_the_path_or_runs_by_its_path_is_frozen(tmp_path):
+    write(tmp_path, {"pyproject.toml": "", "src/model.py": "X = 1\n", "configs/small.py": "X = 1\n"})
+    (tmp_path / "scripts").mkdir()
+    source = """
+        import runpy
+
+        def trainable(config):
+            write("../src/model.py", "X = 2\\n")
+            write("../configs/small.py", "X = 2\\n")
+            sys.path.insert(0, HERE + "/../src")
+            import model
+            return {"seen": [model.X, runpy.run_path(HERE + "/../configs/small.py")["X"]]}
+
+        results = sweep("runs", trainable, **ONE_BY_ONE)
+        print(json.dumps([seen(results), "src/model.py" in results[0].provenance.files]))
+    """
+    assert run(tmp_path / "scripts", {}, source) == [[[1, 1]] * 2, True]
+
+
 def test_a_module_keeps_its_place_and_shows_its_frozen_text_which_the_run_does_not_store(tmp_path):
     model = "def fail():\n    raise ValueError  # As it was.\n\nUNIQUE = 'only in the source'\n"
     source = """

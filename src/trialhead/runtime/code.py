@@ -57,6 +57,7 @@ class Code:
             self._snapshot = Snapshot.take(recipe_for(init.current_settings()).path)
         self.version, self.provenance = "", Provenance()
         self.warning: str | None = None
+        self._projects: list[str] = []
 
     def attach(self, packed: Payload, function: Any, other: Any = None) -> None:
         """Gives `packed` the snapshot, and finds what it uses. `other` reaches workers by another way."""
@@ -73,6 +74,8 @@ class Code:
         is_theirs = main and os.path.dirname(main) != os.path.dirname(sys.executable)  # And not pytest, say.
         script = [os.path.realpath(main)] if main and is_theirs else []
         used = {*imports.files, *files, *script}
+        if imports.by_path:
+            self._projects = snapshot.add_projects(map(os.path.dirname, sorted(used - {"__main__"})))
         unsure = set(snapshot.files()) - used if imports.by_computed_name else set()
         for file in imports.files | unsure:
             files[file] = hashlib.sha256(snapshot.text_of(file) or b"").hexdigest()[:8]
@@ -96,7 +99,7 @@ class Code:
 
     def _name(self, file: str) -> str:
         """The same wherever the project is checked out."""
-        homes = [*self._snapshot.roots, *map(os.path.dirname, self._snapshot.tops.values())]
+        homes = [*self._snapshot.roots, *self._projects, *map(os.path.dirname, self._snapshot.tops.values())]
         inside = [home for home in homes if file.startswith(home + os.sep)]
         name = os.path.relpath(file, max(inside, key=len)) if inside else file
         return name.encode(errors="replace").decode()

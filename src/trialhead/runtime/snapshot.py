@@ -31,10 +31,14 @@ _IMPORT = re.compile(
 _NAME = re.compile(rb"#[^\n]*|\bas\s+\w+|([\w.\x80-\xff]+|\*)")
 _BY_FIXED_NAME = re.compile(rb"""(?:import_module|__import__)\(\s*["'](\w[\w.]*)["']\s*\)""")
 _BY_COMPUTED_NAME = re.compile(
-    rb"\b(?:import_module|__import__|spec_from_file_location|run_module|resolve_name|instantiate)\("
+    rb"\b(?:import_module|__import__|spec_from_file_location|run_module|run_path|resolve_name|instantiate)\("
     rb"|\bpydoc\b|^[ \t]+sys\.path\.",
     re.MULTILINE,
 )
+_BY_PATH = re.compile(
+    rb"\bsys\.path(?:\.(?:insert|append|extend)|\s*\+?=|\[)|\b(?:spec_from_file_location|run_path)\("
+)
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 
 class Snapshot:
@@ -66,6 +70,13 @@ class Snapshot:
         snapshot.folders, snapshot.tops, snapshot.roots, snapshot.origin = marshal.loads(data)
         snapshot._is_sealed = True
         return snapshot
+
+    def add_projects(self, folders: Iterable[str]) -> list[str]:
+        """For code that imports from beside `sys.path`: searches the whole projects that hold the folders."""
+        tops = [top for top in dict.fromkeys(map(_project_of, folders)) if top and top not in self.roots]
+        if not self._is_sealed:
+            self._search(tops)
+        return tops
 
     def dumps(self) -> bytes:
         return marshal.dumps((self.folders, self.tops, self.roots, self.origin))
@@ -108,7 +119,7 @@ class Snapshot:
                         if files > MAX_FILES or size > MAX_BYTES:
                             self.limit = f"{MAX_FILES:,} files or {MAX_BYTES >> 20} MiB"
                             return
-                        if entry.is_file():
+                        if entry.is_file() and entry.name not in self.folders.get(folder, ()):
                             self._add(entry.path)
                     elif entry.is_dir() and entry.name not in _SKIPPED:
                         if len(seen) >= MAX_FOLDERS:
@@ -143,6 +154,7 @@ class Imports:
         self.files: set[str] = set()
         self.libraries: set[str] = set()
         self.by_computed_name = False  # Then any file may be used.
+        self.by_path = False  # Then also one that is under no folder of `sys.path` yet.
         self._snapshot = snapshot
         self._places: dict[str, list[str]] = {}  # By module: its paths, without a suffix.
         self._unread: deque[tuple[bytes, str]] = deque()
@@ -160,6 +172,7 @@ class Imports:
             text, package = self._unread.popleft()
             text = _BY_FIXED_NAME.sub(rb";import \1;", text)
             self.by_computed_name = self.by_computed_name or _BY_COMPUTED_NAME.search(text) is not None
+            self.by_path = self.by_path or _BY_PATH.search(text) is not None
             for origin, names in _IMPORT.findall(re.sub(rb"\\\r?\n", b" ", text)):
                 prefix = ""
                 if origin:
@@ -216,6 +229,14 @@ class Imports:
                 self._take(name, ours)
             if not ours or name in self._snapshot.tops:
                 self.libraries.add(name)
+
+
+def _project_of(folder: str) -> str | None:
+    while is_project(folder) and folder != os.path.dirname(folder):
+        if any(os.path.exists(os.path.join(folder, mark)) for mark in _PROJECT_MARKS):
+            return folder
+        folder = os.path.dirname(folder)
+    return None
 
 
 def _editable_folders() -> Iterator[str]:

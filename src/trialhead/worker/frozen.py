@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import io
 import linecache
 import marshal
 import os
@@ -20,7 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from types import CodeType, ModuleType
-    from typing import Any
+    from typing import IO, Any
 
 VARIABLE = "TRIALHEAD_SNAPSHOT"  # The file that holds it, on this machine.
 SHIPPED_VARIABLE = "TRIALHEAD_SHIPPED"  # On a node: "its copy:the driver's working_dir".
@@ -33,6 +34,7 @@ _LOADERS = (
     (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
 )
 _get_code, _get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
+_open_code = io.open_code
 
 _folders: dict[str, dict[str, bytes]] = {}  # By real path on the driver: the text of each file.
 _tops: dict[str, str] = {}  # Where the driver has each top-level module and package.
@@ -68,6 +70,7 @@ def install(file: str | None) -> None:
         # On the class, since editable installs and `spec_from_file_location` make loaders of their own.
         SourceFileLoader.get_code = _frozen_code  # type: ignore[method-assign, assignment]
         SourceFileLoader.get_data = _frozen_data  # type: ignore[method-assign, assignment]
+        io.open_code = _open_frozen  # For `runpy.run_path`.
     _real.cache_clear()
     for entry in [it for it in sys.path_importer_cache if is_project(it)]:
         del sys.path_importer_cache[entry]
@@ -120,6 +123,11 @@ def _text_of(file: str) -> bytes | None:
 def _frozen_data(loader: SourceFileLoader, path: str) -> bytes:
     text = _text_of(path) if str(path).endswith(".py") else None
     return _get_data(loader, path) if text is None else text
+
+
+def _open_frozen(path: str) -> IO[bytes]:
+    text = _text_of(path)
+    return _open_code(path) if text is None else io.BytesIO(text)
 
 
 def _frozen_code(loader: SourceFileLoader, name: str) -> CodeType | None:
