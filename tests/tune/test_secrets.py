@@ -1,9 +1,13 @@
 """Trials get a config's secrets. Nothing stores or shows them, and a restore is handed them again."""
 
 import dataclasses
+import functools
+import json
 import os
 import pickle
 import sys
+from argparse import Namespace
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
@@ -12,9 +16,12 @@ from hypothesis import strategies as st
 from tests.support.sweeps import note_down, noted, report_saved, sweep
 from trialhead import train, tune
 from trialhead.cli.app import run as command
+from trialhead.dashboard.follow import FollowedRun
+from trialhead.dashboard.panels import PANELS
 from trialhead.model.secrets import Secrets, hide_secrets
+from trialhead.storage import open_storage
 from trialhead.tune import TuneError
-from trialhead.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
+from trialhead.tune.logger import CSVLoggerCallback, JsonLoggerCallback, LoggerCallback, TBXLoggerCallback
 
 KEY = "sk-Zq81NOTSHOWN77x"
 
@@ -44,6 +51,7 @@ def leaks_in(folder):
         "db.passwd",
         "AWS_SECRET_ACCESS_KEY",
         "token",
+        *("PGPASSWORD", "db_pass", "github_pat", "hf_tokens", "Cookie"),
     ],
 )
 def test_these_keys_are_secret_at_any_depth(key):
@@ -56,10 +64,59 @@ def test_these_keys_are_secret_at_any_depth(key):
         *(("max_tokens", 512), ("pad_token", "</s>"), ("sort_key", "Xy7_9z"), ("TOKENIZER_PATH", "/a/b1c2")),
         *(("monkey", "aB3xK9pQ"), ("key", "val/mAP_50"), ("model_key", "ResNet50"), ("api_key", None)),
         *(("use_auth_token", True), ("api_key_file", "key.txt"), ("token_dropout", 0.1)),
+        *(("token", "cls"), ("auth", "none"), ("credentials", "default"), ("s3_key", "data/train_2024.csv")),
+        *(("lang_token", "__en__"), ("response_token", "### Response:"), ("model_token", "gpt-4o")),
+        *(("first_pass", "greedy"), ("columns", ["token", "part_of_speech"]), ("tokens", "bytes")),
+        *(("name", "sk-learn-random-forest-with-many-trees"), ("url", "https://my-long-organisation@host/a")),
+        ("prompt", "Keep it secret: internationalisation. Bearer of-all-the-bad-news"),
     ],
 )
 def test_these_values_are_not_secret(key, value):
     assert hide_secrets({key: value}) == {key: value}
+
+
+class Incomplete(dict):
+    """Raises for a missing value, as Hydra's configs do."""
+
+    def __getitem__(self, key):
+        return super().__getitem__(key) or 1 / 0
+
+    def items(self):
+        return [(key, self[key]) for key in self]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        f"python serve.py --api-key {KEY} --port 1",
+        f"wandb:\n  api_key: {KEY}\n",
+        f"Bearer {KEY}",
+        f"https://{KEY}@github.com/a/b.git",
+        f"https://a.blob.core.windows.net/c?sv=2020&sig={KEY}",
+        f"https://hooks.slack.com/services/T0/B0/{KEY}",
+        "host=db password=NOTSHOWN1",
+        f"-----BEGIN RSA PRIVATE KEY-----\nNOTSHOWN{'aB3' * 9}\n-----END RSA PRIVATE KEY-----",
+        [("api_key", KEY)],
+        {"name": "HF", "value": f"hf_NOTSHOWN{'aB' * 13}"},
+        functools.partial(print, api_key=KEY),
+        Incomplete(missing=None, api_key=KEY),
+    ],
+    ids=range(12),
+)
+def test_these_values_are_secret_under_any_key(value):
+    assert "NOTSHOWN" not in repr(hide_secrets({"setting": value}))
+
+
+def test_an_object_with_a_secret_keeps_its_other_fields():
+    assert repr(hide_secrets(Namespace(lr=0.5, api_key=KEY))) == "Namespace(lr=0.5, api_key='<hidden>')"
+    assert repr(hide_secrets(Namespace(lr=0.5, api_key="aB3"))) == "Namespace(<hidden>)"
+
+
+@pytest.mark.parametrize("shown", [repr, json.dumps, quote, lambda text: text.split()[-1]])
+def test_a_secret_is_hidden_when_it_is_escaped_or_split(shown):
+    secrets, secret = Secrets(), f"p@ss/'\"é\n{KEY}"
+    secrets.hide({"password": secret})
+    assert secrets.redact(shown(secret)).strip("'\"") == "<hidden>"
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -192,6 +249,77 @@ def test_train_keeps_them_out_too(tmp_path, capfd):
         result.return_value == "NOTSHOWN-pw" and train.Result.from_path(result.path).config["max_tokens"] == 7
     )
     assert "NOTSHOWN" not in "".join(capfd.readouterr()) and not leaks_in(tmp_path)
+
+
+def test_a_logger_and_a_reporter_get_no_secret_but_another_callback_does(tmp_path):
+    shown, used = [], []
+
+    class Tracker(LoggerCallback):
+        def log_trial_result(self, iteration, trial, result):
+            shown.append(json.dumps([trial.config, result, trial.last_result, trial.evaluated_params]))
+
+    class Reporter(tune.ProgressReporter):
+        def should_report(self, trials, done=False):
+            return done
+
+        def report(self, trials, done, *info):
+            shown.append(json.dumps(trials[0].config))
+
+    class Notifier(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            used.append(trial.config["api_key"])
+
+    space, callbacks = {"x": 1, "api_key": tune.choice([KEY])}, [Tracker(), Notifier()]
+    sweep(
+        tmp_path, lambda it: {"said": it["api_key"]}, space, callbacks=callbacks, progress_reporter=Reporter()
+    )
+    assert used == [KEY] and "NOTSHOWN" not in "".join(shown)
+    assert json.loads(shown[0])[0] == json.loads(shown[-1]) == {"x": 1, "api_key": "<hidden>"}
+
+
+def test_settings_passed_with_parameters_are_hidden_in_output_but_data_is_not(tmp_path, capfd):
+    given = {"args": Namespace(llm={"api_key": KEY}), "data": {"token": "hippopotamus"}}
+    sweep(tmp_path, tune.with_parameters(lambda config, args, data: print(args, data), **given))
+    output = "".join(capfd.readouterr())
+    assert "hippopotamus" in output and "NOTSHOWN" not in output and not leaks_in(tmp_path)
+
+
+@pytest.mark.parametrize("holder", [Client, lambda host, key: f"postgres://me:{key}@{host}"])
+def test_a_restore_that_changes_more_than_a_secret_relabels_no_result(tmp_path, holder):
+    def trainable(config):
+        assert config["x"] == 1 or (tmp_path / "fixed").exists()
+        return {"saw_old": "old-host" in str(config["db"])}
+
+    def space(host, key):
+        return {"x": tune.grid_search([1, 2]), "db": holder(host, key)}
+
+    sweep(tmp_path, trainable, space("old-host", KEY))
+    (tmp_path / "fixed").touch()
+    path, changed = tmp_path / "run", space("new-host", "sk-rotated-NOTSHOWN")
+    results = tune.Tuner.restore(path, trainable, resume_errored=True, param_space=changed).fit()
+    for grid in (results, tune.ResultGrid(tune.ExperimentAnalysis(path))):
+        labels = [(it.metrics["saw_old"], "old-host" in str(it.config["db"])) for it in grid]
+        assert labels == [(True, True), (False, False)]
+
+
+def test_a_secret_that_format_1_stored_for_another_sweep_is_not_used():
+    secrets = Secrets()
+    first, second = (
+        secrets.hide({"api_key": key, "password": KEY}, "param_space") for key in (KEY, KEY[::-1])
+    )
+    assert not secrets.has_value_of(second["api_key"]) and secrets.has_value_of(second["password"])
+    secrets.give("param_space/api_key", KEY, first["api_key"])
+    assert secrets.has_value_of(second["api_key"])
+
+
+def test_a_folder_that_is_named_after_a_secret_is_not_shown(tmp_path):
+    """As format 1 named a trial's folder after each searched value."""
+    sweep(tmp_path, lambda config: report_saved({"loss": 1}), trial_dirname_creator=lambda trial: KEY)
+    run = FollowedRun(open_storage(str(tmp_path / "run")))
+    query = {"trial": next(iter(run.state.jobs))}
+    assert KEY in str(PANELS["trial"](run, query))
+    run.view.objects.secrets.hide({"api_key": KEY})
+    assert KEY not in str([PANELS[name](run, query) for name in ("trial", "checkpoints", "findings")])
 
 
 def test_a_stand_in_is_refused_as_a_config(tmp_path):

@@ -73,7 +73,7 @@ def _as_data(run: RunView, board: Leaderboard) -> dict[str, Any]:
                 "last_result": last_result_of(state, job),
                 "waiting_for": run.waiting_for(job),
                 "name": job.name,
-                "folder": job.folder,
+                "folder": run.objects.secrets.redact(job.folder),  # Format 1 names it after any value.
                 "seed": job.attempts[-1].seed if job.attempts else None,
                 "attempts": [{"fit": it.driver, "seed": it.seed} for it in job.attempts],
                 "stop_reason": job.reason.message if job.ended and job.reason else None,

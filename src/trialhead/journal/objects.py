@@ -131,7 +131,7 @@ class Objects:
 
     def _find(self, opaque: Opaque) -> Any:
         if is_hidden(opaque):
-            if not self.reveals:
+            if not self.reveals or not self.secrets.has_value_of(opaque):
                 return _MISSING
             if (secret := self.secrets.by_place.get(opaque.place or "", _MISSING)) is not _MISSING:
                 return SecretText(secret) if type(secret) is str else secret

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import json
 import numbers
 import os
 import re
@@ -12,13 +13,17 @@ import types
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
-from trialhead.model.capture import check_depth
-from trialhead.model.values import SCALARS, Array, Opaque
+from trialhead.model.capture import MAX_REPR_CHARS, check_depth
+from trialhead.model.values import SCALARS, Array, Opaque, are_same
 
 HIDDEN = "<hidden>"
 MIN_SECRET_CHARS = 6  # A shorter one is hidden under its key, but would blank out ordinary words in text.
+_MIN_FORM_CHARS = 20  # Shorter text holds a secret only after "=" or ":".
 _MAX_FIELDS = 2000  # An object may be a whole model or data set.
+_MAX_SETTINGS = 300
+_IN_MEMORY = ("builtins", "collections", "omegaconf")  # Another's mapping may load each value from a file.
 
 
 class Secrecy(enum.IntEnum):
@@ -34,7 +39,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_PASSWORDS = _words("password passwords passwd passphrase pwd")
+_PASSWORDS = _words("password passwords passwd passphrase pwd pgpassword")
+_LOGINS = _words("db database user admin root mysql pg postgres mongo redis smtp mail email ftp ssh proxy")
 _SECRETS = _words(
     "secret secrets credential credentials creds authorization auth bearer apikey apikeys apitoken "
     "accesskey secretkey privatekey authtoken accesstoken"
@@ -57,11 +63,30 @@ _ABOUT = _words(
     "path file filename dir folder name names id ids env var variable url uri endpoint type method mode "
     "provider len length size dim count num number prob rate ratio weight field column header expiry ttl"
 )
+# Under a secret's key, these choose a way to log in, or are a piece of a vocabulary.
+_SETTINGS = _words(
+    "none null true false default auto anon anonymous basic bearer oauth oauth2 cloud cache browser "
+    "google_default cls eos bos sep pad first last mean max all ???"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*")
 _PLAIN_WORD = r"([a-z]{1,19}|[a-z]?[A-Z]{1,4}|([A-Z][a-z]{2,15}){1,4})[0-9]{0,2}"
-_PLAIN = re.compile(rf"{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}})){{0,5}}")
+_PLAIN = re.compile(rf"[_<># ]*{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}}[a-zB]?)){{0,5}}[_<>:\s]*")
+_FILE = re.compile(r"[\w.~/=-]*/[\w.-]+\.[a-z][a-z0-9]{1,6}")
+_GENERATED = re.compile(r"(?=\S*[A-Za-z])(?=\S+[0-9A-Z])[\w+/=.~-]{12,}", re.ASCII)
 _SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Za-z_]*\]")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^\s/@]+)@")
+# Credentials that their own form gives away, whatever the key. Each pattern has one group.
+_KNOWN_FORMS = re.compile(
+    r"\b((?:sk-|sk_live_|gsk_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza)"
+    r"(?=[\w-]{0,200}[A-Za-z0-9]{16})[\w-]{20,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----\s+([^-]+?)\s+-----END"
+    r"|(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)"
+    r"|[?&](?:sig|Signature|X-Amz-Signature|X-Goog-Signature)=([^\s&'\"]+)"
+    r"|(?:https?://(?=[\w-]{16,}@)|\bBearer )([\w+/=.~-]{16,})",
+    re.ASCII,
+)
+# As in a command line or in YAML. Prose has this form too, so the value must look generated.
+_SPACED = re.compile(r"(?:--([\w-]{1,64})|(?<![\w-])([\w-]{1,64}):) +(?=['\"]?([^\s'\",;]+))", re.ASCII)
 _MASK = re.compile(rb"\0secret at ([0-9a-f]+)\0")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])([\w-]{1,64})(?:['"]?\s?[=:]\s?['"]([^'"\s]+)['"]|=([^\s'",;&)]+))""", re.ASCII
@@ -74,13 +99,15 @@ def _secrecy_of_name(name: str) -> Secrecy:
     words = [word if word == "s3" else word.rstrip("0123456789") for word in words]
     if not words or (words[-1] in _ABOUT and words[-3:] != ["access", "key", "id"]):
         return Secrecy.NONE
-    if _PASSWORDS.intersection(words):
+    if _PASSWORDS.intersection(words) or (words[-1] == "pass" and _LOGINS.intersection(words[-2:-1])):
         return Secrecy.ANY
     if _SECRETS.intersection(words) or words == ["token"]:
         return Secrecy.TEXT
     for before, word in itertools.pairwise(words):
-        if before in _ISSUERS and word in ("key", "keys", "token"):
+        if before in _ISSUERS and word in ("key", "keys", "token", "pat"):
             return Secrecy.TEXT
+    if words[-1] in ("cookie", "cookies") or (words[-1] == "tokens" and _ISSUERS.intersection(words[-2:-1])):
+        return Secrecy.UNLESS_PLAIN
     if words[-1] not in ("key", "token") or _DATA.intersection(words[-2:-1]):
         return Secrecy.NONE
     is_issued = name.isupper() or _ISSUERS.intersection(words)
@@ -112,6 +139,8 @@ def _is_secret(value: Any, secrecy: Secrecy) -> bool:
     if isinstance(value, str):
         if not value or _SPECIAL_TOKEN.fullmatch(value):
             return False
+        if secrecy < Secrecy.ANY and (value.lower() in _SETTINGS or _FILE.fullmatch(value)):
+            return False
         return secrecy > Secrecy.UNLESS_PLAIN or not _is_plain(value)
     if isinstance(value, numbers.Number):
         return secrecy is Secrecy.ANY and isinstance(value, int)
@@ -122,18 +151,47 @@ def _is_plain(text: str) -> bool:
     return len(text) < MIN_SECRET_CHARS or _PLAIN.fullmatch(text) is not None
 
 
+def _is_credential(name: Any, value: Any) -> bool:
+    """A stricter rule, for where a name and a value may as well be data."""
+    if not isinstance(name, str) or not isinstance(value, str) or _secrecy_of_name(name) < Secrecy.TEXT:
+        return False
+    return _GENERATED.fullmatch(value) is not None and _is_secret(value, Secrecy.UNLESS_PLAIN)
+
+
 @functools.lru_cache(maxsize=256)
 def _secrets_in_text(text: str) -> tuple[str, ...]:
-    """A URL's password, and what follows a secret name in a command line, a query, JSON or a repr."""
-    found = _URL_PASSWORD.findall(text)
-    for name, quoted, bare in _ASSIGNMENT.findall(text):
-        if is_secret_key(name) and _is_secret(quoted or bare, Secrecy.UNLESS_PLAIN):
-            found.append(quoted or bare)
+    """A URL's password, a known form, and what follows a secret name in a command line, JSON or a repr."""
+    found = [form for it in _URL_PASSWORD.findall(text) for form in (it, unquote(it))]
+    found += (it for it in map("".join, _KNOWN_FORMS.findall(text)) if not _is_plain(it))
+    for name, quoted, bare in _ASSIGNMENT.findall(text) if "=" in text or ":" in text else ():
+        value, secrecy = quoted or bare, _secrecy_of_name(name)
+        is_password = secrecy is Secrecy.ANY and value.isalnum() and not value.isalpha()  # As "hunter2".
+        if is_password or _is_secret(value, min(secrecy, Secrecy.UNLESS_PLAIN)):
+            found.append(value)
+    if "--" in text or ": " in text:
+        found += (value for flag, name, value in _SPACED.findall(text) if _is_credential(flag or name, value))
     return tuple(found)
+
+
+def _forms_of(secret: str) -> set[str]:
+    """How output may quote it: escaped, line by line, or without a prefix such as `Bearer`."""
+    quoted = (escape(secret, safe, errors="replace") for escape in (quote, quote_plus) for safe in ("", "/"))
+    parts = (it for it in secret.split() if _GENERATED.fullmatch(it) and not _is_plain(it.strip("-")))
+    return {secret, repr(str.__str__(secret))[1:-1], json.dumps(secret)[1:-1], *quoted, *parts}
 
 
 def is_hidden(value: Any) -> bool:
     return type(value) is Opaque and HIDDEN in value.text
+
+
+def hidden_as_text(value: Any) -> Any:
+    """With plain text for each secret's stand-in, which other libraries can't serialise."""
+    kind = type(value)
+    if kind is dict:
+        return {key: hidden_as_text(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(hidden_as_text, value))
+    return value.text if is_hidden(value) else value
 
 
 class SecretText(str):
@@ -162,8 +220,13 @@ class Secrets:
     def __init__(self) -> None:
         self.by_place: dict[str, Any] = {}
         self._places: dict[str, str] = {}  # The first place of each text.
+        self._in_space: dict[str, Opaque] = {}  # The stand-in for what each place of the space has now.
+        self._given: set[str] = set()  # Places that this process was handed a value for.
+        self._unsure: set[str] = (
+            set()
+        )  # Places that format 1 stored several values for, as under a reused name.
         self._texts: tuple[str, ...] = ()  # Longest first, since one may hold another.
-        self._objects: dict[int, tuple[Any, bool]] = {}
+        self._objects: dict[int, tuple[Any, list[Any]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.by_place or self._texts)
@@ -204,15 +267,42 @@ class Secrets:
             self._learn_texts(value)
             text = HIDDEN
         elif isinstance(value, str):
-            if "=" in value or ":" in value:
+            if len(value) >= _MIN_FORM_CHARS or "=" in value or ":" in value:
                 self._learn(_secrets_in_text(value))
             if (text := self.redact(value)) == value:
                 return None
         elif not isinstance(value, (numbers.Number, type(None), Array)) and self._holds_secret(value):
-            text = f"{type(value).__name__}({HIDDEN})"
+            text = self._repr_of(value)
         else:
             return None
-        return Opaque(text, self._place_of(value, place))
+        hidden = Opaque(text, self._place_of(value, place))
+        if place.startswith("param_space/") and place not in self._given:
+            self._in_space[place] = hidden
+            if type(value) in SCALARS and self.by_place.get(place) != value:
+                self._unsure.add(place)
+        return hidden
+
+    def give(self, place: str, value: Any, hidden: Opaque) -> None:
+        """The caller's value for a place, which replaces any that the run stored."""
+        self.by_place[place], self._in_space[place] = value, hidden
+        self._given.add(place)
+        self._unsure.discard(place)
+
+    def has_value_of(self, stored: Opaque) -> bool:
+        """Whether `by_place` can be trusted for it: not if another sweep's or another URL took its place."""
+        return stored.place not in self._unsure and self.as_given_now(stored) is stored
+
+    def as_given_now(self, stored: Any) -> Any:
+        """Differs from `stored` where a restore was handed a URL or an object with more than a new secret."""
+        kind = type(stored)
+        if kind is dict:
+            return {key: self.as_given_now(item) for key, item in stored.items()}
+        if kind is list or kind is tuple:
+            return kind(map(self.as_given_now, stored))
+        now = self._in_space.get(stored.place) if is_hidden(stored) else None
+        if now is None or HIDDEN in (now.text, stored.text):
+            return stored
+        return stored if are_same(*(Opaque(self.redact(it.text)) for it in (now, stored))) else now
 
     def refill(self, stored: Any, real: Any) -> None:
         """Takes the secrets that a stored config lacks from the same config, made again."""
@@ -247,12 +337,35 @@ class Secrets:
             self._places.setdefault(value, place)
         return place
 
+    def _repr_of(self, holder: Any) -> str:
+        """Its other fields say what made a result, so they are kept if every secret can be taken out."""
+        bare = f"{type(holder).__name__}({HIDDEN})"
+        if not all(it in self._texts for it in self._objects[id(holder)][1]):
+            return bare
+        try:
+            text = repr(holder)
+        except Exception:
+            return bare
+        if "..." in text or HIDDEN not in (text := self.redact(text)):  # A clipped secret would be missed.
+            return bare
+        return text if len(text) <= MAX_REPR_CHARS else f"{text[: MAX_REPR_CHARS - 11]}...{HIDDEN}"
+
+    def learn_settings(self, value: Any, depth: int = 3) -> None:
+        """For an argument that may be settings or a data set: only sure credentials, near its top."""
+        is_lazy = isinstance(value, Mapping) and type(value).__module__.partition(".")[0] not in _IN_MEMORY
+        if depth and not is_lazy and not isinstance(value, (list, tuple, set, frozenset)):
+            for key, item in itertools.islice(_fields_of(value), _MAX_SETTINGS):
+                if _is_credential(key, item):
+                    self._learn([item])
+                elif type(item) not in SCALARS:
+                    self.learn_settings(item, depth - 1)
+
     def _holds_secret(self, value: Any) -> bool:
         if id(value) not in self._objects:
             found = _secrets_in_object(value)
             self._learn(it for it in found if isinstance(it, str))
-            self._objects[id(value)] = (value, bool(found))  # Held, so that its id stays its own.
-        return self._objects[id(value)][1]
+            self._objects[id(value)] = (value, found)  # Held, so that its id stays its own.
+        return bool(self._objects[id(value)][1])
 
     def _learn_texts(self, value: Any) -> None:
         if isinstance(value, bytes):
@@ -266,7 +379,8 @@ class Secrets:
         if new := {it for it in texts if len(it) >= MIN_SECRET_CHARS and it != HIDDEN}.difference(
             self._texts
         ):
-            self._texts = tuple(sorted({*self._texts, *new}, key=len, reverse=True))
+            forms = (form for it in new for form in _forms_of(it))
+            self._texts = tuple(sorted({*self._texts, *forms}, key=len, reverse=True))
 
     def redact(self, text: str) -> str:
         for secret in self._texts:
@@ -310,7 +424,7 @@ class Secrets:
     def redact_values(self, value: Any, key: Any = None) -> Any:
         """For a report or an error, which may quote the config. Its own keys make nothing secret."""
         kind = type(value)
-        if kind is str:
+        if kind is str or kind is SecretText:
             text = self.redact(value)
             if value in self._places and (text != value or secrecy_of(key)):
                 return Opaque(HIDDEN if text == value else text, self._places[value])
@@ -327,8 +441,10 @@ class Secrets:
 
 
 def secrecy_in_list(items: list[Any] | tuple[Any, ...], index: int, around: Secrecy) -> Secrecy:
-    """In a command line, the item after `--api-key` is its value."""
+    """In a command line, the item after `--api-key` is its value. So is the second of a pair."""
     before = items[index - 1] if index else None
+    if len(items) == 2 and _is_credential(before, items[index]) and not secrecy_of(items[index]):
+        return max(around, Secrecy.TEXT)
     is_flag = type(before) is str and before.startswith("--") and "=" not in before
     return secrecy_of(before, around) if is_flag and not str(items[index]).startswith("--") else around
 
@@ -353,7 +469,13 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
         return
     with suppress(Exception):  # A user's mapping or property may raise anything.
         if isinstance(value, Mapping):
-            yield from value.items()
+            for key in value:
+                with suppress(Exception):  # As Hydra's does for a value that is missing.
+                    yield key, value[key]
+        elif isinstance(value, functools.partial):
+            yield from (*value.keywords.items(), (None, value.args))
+        elif isinstance(value, types.MethodType):
+            yield None, value.__self__
         elif isinstance(value, tuple) and (names := getattr(value, "_fields", None)):
             yield from zip(names, value, strict=True)
         elif isinstance(value, (list, tuple, set, frozenset)):

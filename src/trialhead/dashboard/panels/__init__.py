@@ -6,6 +6,7 @@ Only the trial table has every trial, and it is sent as changes.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from trialhead.dashboard.follow import FollowedRun
@@ -22,10 +23,11 @@ from trialhead.dashboard.panels import (
     trials,
 )
 from trialhead.dashboard.panels.common import NotFoundError, Query
+from trialhead.model.secrets import hidden_as_text
 
 __all__ = ["PANELS", "NotFoundError"]
 
-PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
+_PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
     "head": overview.head,
     "findings": overview.findings,
     "overview": overview.overview,
@@ -40,3 +42,14 @@ PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
     "log": log.log,
     "episodes": episodes.episodes,
 }
+
+
+def _answer(name: str, run: FollowedRun, query: Query) -> dict[str, Any]:
+    answer, secrets = _PANELS[name](run, query), run.view.objects.secrets
+    # In format 1 a trial's folder may be named after a secret, and so may every path in it.
+    if secrets and any(secrets.redact(job.folder) != job.folder for job in run.state.jobs.values()):
+        return dict(hidden_as_text(secrets.redact_values(answer)))
+    return answer
+
+
+PANELS = {name: partial(_answer, name) for name in _PANELS}

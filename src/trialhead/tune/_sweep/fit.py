@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import os
 import sys
@@ -61,6 +62,9 @@ def fit(sweep: Sweep) -> RunView:
         if isinstance(settings.trainable, WrappedFunction):  # Output and errors may quote these too.
             given = settings.trainable.parameters.items()
             objects.hide({key: value for key, value in given if isinstance(value, (str, bytes))})
+            objects.secrets.learn_settings(dict(given), depth=4)
+        if isinstance(function := _function(settings), functools.partial):
+            objects.secrets.learn_settings(function, depth=4)
         if stored:
             _check_extension(stored, settings, planned)
         if not is_named:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trialhead.model import events as ev
+from trialhead.model.secrets import hidden_as_text
 from trialhead.runtime.run import Run
 from trialhead.tune._sweep.settings import Settings
-from trialhead.tune.experiment import Trial
+from trialhead.tune.callback import Callback
+from trialhead.tune.experiment.trial import HIDES_SECRETS, Trial
 from trialhead.worker.metrics import Capture
 
 SAVE_INTERVAL_S = 1.0
@@ -47,7 +51,14 @@ class Hooks:
 
     def call(self, hook: str, **arguments: Any) -> None:
         for callback in self._callbacks:
-            getattr(callback, hook)(iteration=self._iteration, trials=self._trials, **arguments)
+            method, given = getattr(callback, hook), {"iteration": self._iteration, **arguments}
+            if not self._is_denied_secrets(callback):
+                method(trials=self._trials, **given)
+                continue
+            with self._hiding_secrets():
+                if "result" in given:
+                    given["result"] = self._without_secrets(given["result"])
+                method(trials=self._trials, **given)
 
     def next_step(self) -> None:
         self.call("on_step_end")
@@ -65,7 +76,8 @@ class Hooks:
             if self._callbacks:
                 self._run.write_files()
             for callback in self._callbacks:
-                callback.on_experiment_end(trials=self._trials)
+                with self._hiding_secrets(self._is_denied_secrets(callback)):
+                    callback.on_experiment_end(trials=self._trials)
 
     def save_states(self) -> None:
         self._saved_at = time.monotonic()
@@ -80,7 +92,30 @@ class Hooks:
 
     def _report(self, done: bool) -> None:
         if self._reporter and self._reporter.should_report(self._trials, done=done):
-            self._reporter.report(self._trials, done, self._settings.scheduler.debug_string())
+            with self._hiding_secrets(bool(self._run.objects.secrets)):
+                self._reporter.report(self._trials, done, self._settings.scheduler.debug_string())
+
+    def _is_denied_secrets(self, callback: Callback) -> bool:
+        """Our own loggers hide them themselves, and must know them to check the files that they upload."""
+        if not self._run.objects.secrets:
+            return False
+        from trialhead.tune.logger.logger import FileLoggerCallback, LoggerCallback
+
+        is_ours = isinstance(callback, FileLoggerCallback) or hasattr(callback, "_drops_own_secret")
+        return isinstance(callback, LoggerCallback) and not is_ours
+
+    @contextmanager
+    def _hiding_secrets(self, hides: bool = True) -> Iterator[None]:
+        token = HIDES_SECRETS.set(hides)
+        try:
+            yield
+        finally:
+            HIDES_SECRETS.reset(token)
+
+    def _without_secrets(self, result: dict[str, Any]) -> dict[str, Any]:
+        objects = self._run.objects
+        hidden = {**result, "config": objects.hide(result.get("config"))}
+        return dict(hidden_as_text(objects.secrets.redact_values(hidden)))
 
     def _key(self, index: int) -> str:
         """By class and place among its kind, so that adding another callback doesn't mix up states."""

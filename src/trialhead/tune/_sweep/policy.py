@@ -22,7 +22,7 @@ from trialhead.model.resources import Request
 from trialhead.model.secrets import HIDDEN, is_hidden, secrecy_at
 from trialhead.model.specs import Reason
 from trialhead.model.units import count_of
-from trialhead.model.values import MAX_DEPTH, opaque_leaves
+from trialhead.model.values import MAX_DEPTH, are_same, opaque_leaves
 from trialhead.results import error_of
 from trialhead.runtime.code import unpicklable
 from trialhead.runtime.jobs import Jobs
@@ -306,6 +306,9 @@ class TunePolicy:
 
     def _check_restored(self, trial: Trial) -> None:
         job, objects = trial._job, self._run.objects
+        if objects.secrets and not are_same(config := objects.secrets.as_given_now(job.config), job.config):
+            reason = Reason("restored", "a value that holds a secret was handed back with other changes")
+            self._run.record(ev.JobChanged(time.time(), job.id, reason, config=config))
         if any(map(is_hidden, opaque_leaves(trial.config))):  # Such as one that `sample_from` computed.
             objects.secrets.refill(job.config, self._source.config_again(job))
             trial.config = objects.revive(job.config)

@@ -54,7 +54,7 @@ def _recipe(value: Any, objects: Objects, place: str, secrecy: Secrecy) -> Any:
             "kwargs": _recipe(kwargs, objects, place, secrecy),
         }
     if hidden := objects.secrets.stand_in(value, place, secrecy):
-        objects.secrets.by_place[place] = value
+        objects.secrets.give(place, value, hidden)
         return hidden
     return capture(value, lambda other: objects.stand_in(other, place if other is value else None))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from trialhead.checkpoints import checkpoint_at
 from trialhead.core.rows import last_result_of
 from trialhead.core.state import Job
+from trialhead.model.secrets import hidden_as_text
 from trialhead.model.specs import Reason
 from trialhead.model.values import Values
 from trialhead.results import RunView, error_of
@@ -17,6 +19,10 @@ from trialhead.results.statistics import MetricStatistics
 if TYPE_CHECKING:
     from trialhead.checkpoints import Checkpoint
     from trialhead.tune.execution.placement_groups import PlacementGroupFactory
+
+
+# Set while a logger or a reporter runs, since those store or show whatever they are given.
+HIDES_SECRETS = ContextVar("hides_secrets", default=False)
 
 
 class Trial:
@@ -62,6 +68,8 @@ class Trial:
     def config(self) -> dict[str, Any]:
         """What its next attempt gets. Once none will come, the config that made its last result."""
         stored = self._stored_config()
+        if HIDES_SECRETS.get():
+            return self._revive(stored)
         if self._config is None or self._config[0] is not stored:
             self._config = (stored, self._run.objects.revive(stored))
         return self._config[1]
@@ -70,6 +78,12 @@ class Trial:
     def config(self, config: dict[str, Any]) -> None:
         self._config = (self._stored_config(), config)
 
+    def _revive(self, stored: Values) -> dict[str, Any]:
+        objects = self._run.objects
+        if HIDES_SECRETS.get():
+            return dict(hidden_as_text(objects.revive_shown(stored)))
+        return dict(objects.revive(stored))
+
     def _stored_config(self) -> Values:
         is_over = self._job.ended or not self._run.driver_alive
         return self._job.result_config if is_over else self._job.config
@@ -77,7 +91,7 @@ class Trial:
     @property
     def evaluated_params(self) -> dict[str, Any]:
         """The values that the search chose, by flat key."""
-        return dict(self._run.objects.revive(self._job.varied))
+        return self._revive(self._job.varied)
 
     @property
     def experiment_tag(self) -> str:
@@ -92,7 +106,7 @@ class Trial:
     def last_result(self) -> dict[str, Any]:
         if not self._job.rows:
             return {"trial_id": self._job.id}
-        return dict(self._run.objects.revive(last_result_of(self._run.state, self._job)))
+        return self._revive(last_result_of(self._run.state, self._job))
 
     @property
     def metric_analysis(self) -> dict[str, dict[str, float]]:
