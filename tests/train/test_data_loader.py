@@ -1,5 +1,6 @@
 """`prepare_data_loader` on a gang, against torch alone on one process."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -19,7 +20,7 @@ from tests.support.gangs import epochs, fit, rank, save
 from tests.support.sweeps import events_of
 from trialhead import train
 from trialhead.model import events as ev
-from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
+from trialhead.train.torch import TorchTrainer, mailbox, prepare_data_loader, prepare_model
 from trialhead.train.torch.steps import steps_of_batches, steps_of_rows
 
 RANKS, ROWS = 3, 40
@@ -209,13 +210,60 @@ def test_passes_side_by_side_and_those_of_a_copy_are_whole_and_differ(tmp_path):
     assert [sorted(each) for each in passes] == [list(range(ROWS))] * 4 and len({*map(tuple, passes)}) == 4
 
 
-def test_a_pass_that_rank_zero_breaks_off_hangs_no_other_rank_and_is_named(tmp_path):
+def test_a_pass_that_rank_zero_breaks_off_hangs_no_other_rank(tmp_path):
     def loop():
         loader = prepare_data_loader(data.DataLoader(range(80_000), 4000, shuffle=True))
         return [len(read(itertools.islice(loader, None if rank() else 2))) for _ in range(2)]
 
     assert on_ranks(tmp_path, loop, 2) == [[2, 2], [10, 10]]
-    assert "loader-passes-differ" in repr(events_of(tmp_path / "run", ev.Noted))
+
+
+def test_passes_that_one_rank_makes_alone_leave_each_shared_epoch_whole(tmp_path):
+    def loop():
+        mailbox.PATIENCE_S = 0.1
+        model, got = prepare_model(torch.nn.Linear(1, 1)), []
+
+        def learn(batches):
+            got.append([])
+            for batch in batches:
+                model(batch[:, None].float()).sum().backward()
+                got[-1] += batch.tolist()
+
+        for loner, meet in itertools.product(
+            (0, 2), (int, torch.distributed.barrier, lambda: train.report({}))
+        ):
+            loader = prepare_data_loader(data.DataLoader(range(ROWS), 4, shuffle=True))
+            for _ in range(2):
+                if rank() == loner:
+                    read(loader)
+                meet()
+                learn(loader)
+            if rank() == 0:  # One pass, from different lines.
+                learn(enumerated for _, enumerated in enumerate(loader))
+            else:
+                learn(loader)
+        return got
+
+    passes = [flat(each) for each in zip(*on_ranks(tmp_path, loop), strict=True)]
+    assert [sorted(each) for each in passes] == [list(range(ROWS))] * 18 and len({*map(tuple, passes)}) == 18
+    assert "Rank 2 made a pass" in repr(events_of(tmp_path / "run", ev.Noted))
+
+
+def test_a_sampler_that_picks_this_ranks_rows_keeps_them_or_is_refused(tmp_path):
+    def loop():
+        class Mine(list):
+            rank = torch.distributed.get_rank()
+
+        rows = range(rank(), ROWS, 2)
+        kept = flat(read(prepare_data_loader(data.DataLoader(range(ROWS), 4, sampler=Mine(rows)))))
+        loader = prepare_data_loader(data.DataLoader(range(ROWS), 4, sampler=data.SubsetRandomSampler(rows)))
+        with (
+            pytest.raises(ValueError, match="add_dist_sampler=False") if rank() else contextlib.nullcontext()
+        ):
+            read(loader)
+        return kept
+
+    assert sorted(flat(on_ranks(tmp_path, loop, 2))) == list(range(ROWS))
 
 
 def test_the_recorded_seed_still_gives_a_workers_draws(tmp_path):
@@ -227,11 +275,13 @@ def test_the_recorded_seed_still_gives_a_workers_draws(tmp_path):
 def test_rank_zero_stays_until_its_order_is_read_or_the_readers_have_ended(tmp_path):
     def loop():
         loader = prepare_data_loader(data.DataLoader(range(8), 2, shuffle=True))
-        if rank() == 0:
-            rows = flat(read(loader))
-        rows = train.collective.broadcast_from_rank_zero(rows if rank() == 0 else None)
+        for turn in (0, 1):
+            if rank() == turn:
+                rows = flat(read(loader))
+            if turn == 0:
+                first = train.collective.broadcast_from_rank_zero(rows if rank() == 0 else None)
         if rank() == 1:
-            assert sorted(rows + flat(read(loader))) == list(range(8))
+            assert sorted(first + rows) == list(range(8))
         else:
             read(loader)
         return rows

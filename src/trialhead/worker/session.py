@@ -51,6 +51,7 @@ class Session:
         self.checkpoint_path = launch.resume.path
         self.is_ready = False
         self.dismissed = False
+        self.collective_calls = 0  # Reports included.
         self.program: Any = None  # What runs here, for the public functions that need more than this.
         self.runs_passed_on: set[str] = set()  # The ids of the training runs whose reports it has repeated.
         self.sync_artifacts: Callable[[], None] | None = None
@@ -86,10 +87,12 @@ class Session:
         self.link.tell(m.Note(severity, Reason(code, message, facts)))
 
     def collective(self, name: str, data: Any = None, everyone: bool = False) -> Any:
+        self.collective_calls += 1
         return self.link.call(m.Collective(name, data, _caller(), everyone))
 
     def all_gather(self, name: str, data: Any) -> list[Any]:
         """Every rank's `data`, by rank."""
+        self.collective_calls += 1
         return list(self.link.call(m.Collective(name, data, _caller(), gather=True)))
 
     def copy_of(self, checkpoint: Checkpoint) -> Store:
@@ -122,6 +125,7 @@ class Session:
                 pickles = {**(pickles or {}), **capture.pickles}
             where = _caller() if self.launch.ranks.world_size > 1 else ""
             step_s = time.perf_counter() - self._step_began
+            self.collective_calls += 1
             answer = self.link.call(m.Arrive(values, step_s, offer, pickles, where, folder_name))
             if not isinstance(verdict := answer, m.Verdict):
                 verdict = self._upload(_unless_refused(answer), store, after_commit)

@@ -7,10 +7,12 @@ import copy
 import itertools
 import operator
 import os
-import sys
+import traceback
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -24,11 +26,7 @@ from trialhead.worker.session import Session
 PART_ROWS = 16_384  # For each rank. An order is drawn and sent in parts, since it may be endless.
 MAX_STEPS_AHEAD = 10**6
 _LIBRARIES = (PACKAGE_DIR, os.path.dirname(torch.__file__) + os.sep)
-_PASSES_DIFFER = (
-    "Rank 0 left a pass over a data loader early, and another rank read that pass to its end. The ranks "
-    "share an order by counting passes, so make each pass on all of them, or call "
-    "loader.sampler.set_epoch(epoch) before each epoch."
-)
+_OWN_SPLIT = "If each rank picks its own rows, call prepare_data_loader(loader, add_dist_sampler=False)."
 
 
 def with_shared_sampler(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
@@ -124,10 +122,13 @@ class _Pass:
         self._items: Iterator[Any] | None = None
         self.from_start: Iterator[Any] | None = None  # Kept while this may be only a peek.
         self.calls = 0
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = frame.f_back
-        self.line = (frame.f_code.co_filename, frame.f_lineno)
+        lines = [
+            (frame.f_code.co_name, line)
+            for frame, line in traceback.walk_stack(None)
+            if not frame.f_code.co_filename.startswith(_LIBRARIES)
+            and frame.f_globals.get("__package__") != "tqdm"  # Often only rank 0 shows a bar.
+        ]
+        self.place = zlib.crc32(repr(lines).encode())
 
     def __iter__(self) -> _Pass:
         return self
@@ -163,12 +164,12 @@ class _Share:
         self.epochs = next((it for it in hooks if isinstance(it, _Epochs)), None) or _Epochs(samplers)
         self._peek_calls = 1 + loader.num_workers * (loader.prefetch_factor or 0)
         self._last: _Pass | None = None
-        self._broke_off = False  # Whether the last pass was left before its end.
+        self._rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+        self._unchecked = samplers[-1]
         self._mailbox: Mailbox | None = None
         if self.ranks > 1 and not self.is_sequential:
             # Named by what it loads, so that a loader which one rank alone prepares mixes nothing up.
-            rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-            self._mailbox = Mailbox(f"loader of {rows} rows")
+            self._mailbox = Mailbox(f"loader of {self._rows} rows")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
@@ -178,53 +179,81 @@ class _Share:
         return active_session("torch.prepare_data_loader")
 
     def begin_pass(self) -> _Pass:
-        """A look at one batch, which rank 0 may take alone, leaves its order to the loop that follows."""
+        """A look at one batch, which a rank may take alone, leaves its epoch to the loop that follows."""
         last = self._last
 
         def begin(new: _Pass) -> Iterator[Any]:
             is_next, self._last = last is self._last, new
             if last and is_next and is_after_a_peek and last.from_start and self.epochs.is_used:
-                return last.from_start
-            return self._items(self.epochs.begin_pass())
+                if not self._mailbox:
+                    return last.from_start
+                self.epochs.is_used = False
+            is_told = not self.epochs.is_used
+            return self._items(self.epochs.begin_pass(), is_told, new.place)
 
         new = _Pass(begin, self._peek_calls)
         is_after_a_peek = (
-            self.world_size > 1 and last and last.calls == self._peek_calls and last.line != new.line
+            self.world_size > 1 and last and last.calls == self._peek_calls and last.place != new.place
         )
         return new
 
-    def _items(self, epoch: int | None) -> Iterator[Any]:
+    def _items(self, epoch: int | None, is_told: bool, place: int) -> Iterator[Any]:
         if self.is_split or (self.ranks == 1 and epoch is None):
             yield from self.source
             return
-        parts: Iterable[list[Batch]] = self._parts(epoch, self._broke_off)
-        self._broke_off = True
+        parts: Iterable[list[Batch]] = self._parts(epoch, is_told, place)
         if self._mailbox and 0 < operator.length_hint(self.source) <= MAX_STEPS_AHEAD * self.ranks:
             parts = list(parts)  # So that no rank waits for a part, should rank 0 leave the loop early.
         for part in parts:
             yield from part if self._is_lists else (row for (row,) in part)
-        self._broke_off = False
 
-    def _parts(self, epoch: int | None, broke_off: bool) -> Iterator[list[Batch]]:
+    def _parts(self, epoch: int | None, is_told: bool, place: int) -> Iterator[list[Batch]]:
         rank, steps, mailbox = self.session.launch.ranks.world_rank, self._steps(), self._mailbox
-        number = mailbox.next_number() if mailbox else 0
+        number = None
+        if mailbox and rank == 0:
+            number = mailbox.announce(place, epoch)
+        elif mailbox and not (number := mailbox.find(place, epoch if is_told else None)):
+            message = (
+                f"Rank {rank} made a pass over a data loader of {self._rows} rows that rank 0 did not make. "
+                f"It read only its share, 1 in {self.ranks} of the rows. {_OWN_SPLIT}"
+            )
+            self.session.note("warning", "loader-passes-differ", message)
         for index in itertools.count():
             with contextlib.nullcontext() if epoch is None else self._seeds.at(epoch, index):
                 part, is_last = self._draw_part(steps)
             mine = [step[rank] for step in part]
-            if mailbox and rank == 0:
+            if mailbox and number and rank == 0:
                 for other in range(1, self.ranks):
-                    share = [step[other] for step in part]
-                    mailbox.send(other, f"{number}/{index}", (epoch, broke_off, share, is_last))
-            elif mailbox:
-                at, has_broken_off, mine, is_last = mailbox.receive(f"{number}/{index}")
-                while epoch is not None and (at is None or at < epoch):  # Rank 0 made that pass alone.
-                    at, _, mine, is_last = mailbox.receive(f"{(number := mailbox.next_number())}/0")
-                if epoch is None and has_broken_off and not broke_off:
-                    self.session.note("warning", "loader-passes-differ", _PASSES_DIFFER)
+                    mailbox.send(other, number, index, ([step[other] for step in part], is_last))
+            elif mailbox and number:
+                mine, is_last = mailbox.receive(number, index)
+                self._check_same_rows(part, mine)
             yield mine
             if is_last:
                 return
+
+    def _check_same_rows(self, drawn: list[Step], given: list[Batch]) -> None:
+        """Only rank 0's rows would be read if the samplers had split the rows already."""
+        sampler, self._unchecked = self._unchecked, None
+        if sampler is None or not self._rows:
+            return
+        listed = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
+        if isinstance(listed, (torch.Tensor, np.ndarray)):
+            listed = listed.tolist()
+        is_listed = self._is_plain and isinstance(listed, (list, tuple, range))
+        rows = listed if is_listed else (row for step in drawn for batch in step for row in batch)
+        own = {row for row in rows if isinstance(row, (int, np.integer))}
+        theirs = {row for batch in given for row in batch if isinstance(row, (int, np.integer))}
+        by_chance = len(own) * len(theirs) / self._rows  # How many rows two random draws would share.
+        if by_chance < (3 if is_listed else 10) or own & theirs:
+            return
+        message = (
+            f"Rank {self.session.launch.ranks.world_rank}'s {type(sampler).__name__} has other rows than "
+            f"rank 0's, and prepare_data_loader shares out only rank 0's. {_OWN_SPLIT}"
+        )
+        if is_listed:
+            raise ValueError(message)
+        self.session.note("warning", "loader-rows-differ", message)
 
     def _steps(self) -> Iterator[Step]:
         source = self.source
@@ -259,8 +288,12 @@ class _Share:
 
 def _splits(sampler: Any, world_size: int) -> bool:
     """Whether it gives each rank its own rows already."""
-    sizes = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
-    return isinstance(sampler, data.DistributedSampler) or (world_size > 1 and world_size in sizes)
+    if isinstance(sampler, data.DistributedSampler):
+        return True
+    names = ("num_replicas", "world_size", "num_shards", "num_processes")
+    if sizes := [size for name in names if (size := getattr(sampler, name, None)) is not None]:
+        return world_size > 1 and world_size in sizes
+    return world_size > 1 and type(getattr(sampler, "rank", None)) is int
 
 
 def _plain(index: Any) -> Any:
