@@ -113,6 +113,50 @@ def test_two_ranks_report_the_scores_of_one_process_each_with_its_own_weights(tm
     assert np.mean((X @ weights - Y) ** 2) == pytest.approx(best, rel=1e-4)
 
 
+def test_rows_that_do_not_divide_among_the_ranks_are_scored_once_and_can_be_gathered(tmp_path):
+    def loop():
+        import lightning.pytorch as pl
+        import torch
+
+        from trialhead.train import lightning as ours
+
+        class Mean(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(1))
+
+            def training_step(self, rows):
+                return self.weight.sum()
+
+            def validation_step(self, rows):
+                self.log("plain", rows.float().mean(), batch_size=len(rows))
+                self.log("synced", rows.float().mean(), batch_size=len(rows), sync_dist=True)
+                gathered.update(self.all_gather(rows).flatten().tolist())
+
+            test_step = validation_step
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        gathered, ranks = (
+            set(),
+            {"strategy": ours.RayDDPStrategy(), "plugins": [ours.RayLightningEnvironment()]},
+        )
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer = pl.Trainer(max_epochs=2, callbacks=[ours.RayTrainReportCallback()], **ranks, **quiet)
+        rows = torch.utils.data.DataLoader(range(9), 2)
+        trainer.fit(Mean(), rows, rows)
+        assert gathered == set(range(9))
+        some = torch.utils.data.DataLoader(range(9), 2, sampler=[8, 0, 1, 2, 4])
+        return trainer.test(Mean(), some)[0]["synced"]
+
+    result = fit(tmp_path, loop)
+
+    assert [result.metrics["plain"], result.metrics["synced"], result.return_value] == pytest.approx(
+        [4, 4, 3]
+    )
+
+
 def test_a_trial_reports_the_scores_of_lightning_alone_each_with_its_own_weights(tmp_path):
     def trainable(config):
         from trialhead.tune.integration.pytorch_lightning import TuneReportCheckpointCallback

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import signal
 import threading
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from trialhead.train.context import get_context
 from trialhead.train.lightning._library import LightningEnvironment, pl
 from trialhead.train.torch import get_device
+from trialhead.train.torch.sampler import with_shared_sampler
 
 
 class RayLightningEnvironment(LightningEnvironment):
@@ -41,6 +44,10 @@ class RayLightningEnvironment(LightningEnvironment):
 
 
 class _OnWorkers:
+    lightning_module: Any
+    _is_splitting = False  # Whether Lightning has just made a sampler for the loader that it passes next.
+    _is_uneven = False  # Whether the ranks' last batches of some evaluation differ in size.
+
     def setup_environment(self) -> None:
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         super().setup_environment()  # type: ignore[misc]
@@ -59,8 +66,56 @@ class _OnWorkers:
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        context = get_context()
+        context, self._is_splitting = get_context(), True
         return {"num_replicas": context.get_world_size(), "rank": context.get_world_rank()}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Lightning's sampler repeats rows to make the ranks' shares equal, which would falsify scores."""
+        is_lightnings, self._is_splitting = self._is_splitting, False
+        if is_lightnings and self._is_scoring and (unsplit := _without_padding(dataloader)) is not None:
+            dataloader, self._is_uneven = with_shared_sampler(unsplit), True
+        return super().process_dataloader(dataloader)  # type: ignore[misc]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Lightning rounds down the mean of the ranks' row counts, and then divides a synced score by it."""
+        if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point() and not tensor.is_complex():
+            tensor = tensor.float() if str(reduce_op).lower() in ("mean", "avg") else tensor
+        return super().reduce(tensor, group, reduce_op)  # type: ignore[misc]
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        """It needs equal shapes, so a rank that lacks a row repeats its last, as Lightning's sampler does."""
+        gather = super().all_gather  # type: ignore[misc]
+        if self._is_uneven and tensor.ndim:
+            most = int(gather(torch.tensor(len(tensor), device=tensor.device), group).max())
+            if 0 < len(tensor) < most:
+                tensor = torch.cat([tensor, *[tensor[-1:]] * (most - len(tensor))])
+        gathered: torch.Tensor = gather(tensor, group, sync_grads)
+        return gathered
+
+    @property
+    def _is_scoring(self) -> bool:
+        trainer = self.lightning_module.trainer
+        return bool(trainer.evaluating or trainer.sanity_checking)
+
+
+def _without_padding(loader: Any) -> data.DataLoader[Any] | None:
+    """The loader as it was before Lightning split it, if that split repeats rows."""
+    batches, split = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    if type(batches) is not data.BatchSampler or not isinstance(split, data.DistributedSampler):
+        return None
+    rows: Any = split.dataset
+    if len(rows) % split.num_replicas == 0:
+        return None
+    sampler = getattr(rows, "_sampler", None) if type(split) is not data.DistributedSampler else None
+    if sampler is None:
+        seeded = torch.Generator().manual_seed(split.seed)
+        sampler = (
+            data.RandomSampler(rows, generator=seeded) if split.shuffle else data.SequentialSampler(rows)
+        )
+    unsplit: data.DataLoader[Any] = copy.copy(loader)
+    batches = data.BatchSampler(sampler, batches.batch_size, batches.drop_last)
+    vars(unsplit).update(sampler=sampler, batch_sampler=batches)
+    return unsplit
 
 
 class RayDDPStrategy(_OnWorkers, pl.strategies.DDPStrategy):
