@@ -41,7 +41,7 @@ def test_a_rerun_that_trains_nothing_gives_the_earlier_config(tmp_path, kind):
 def test_a_rerun_with_the_same_config_gives_it_whole_and_names_no_change(tmp_path):
     fit(tmp_path, {"lr": 0.1, "epochs": 1, "ids": list(range(500))})
     result = fit(tmp_path, again := {"lr": 0.1, "epochs": 1, "ids": list(range(500))})
-    assert result.config is again and not changed(result)
+    assert result.config == again and not changed(result)
 
 
 def test_rows_and_checkpoints_from_before_a_resume_keep_their_config(tmp_path):

@@ -15,7 +15,7 @@ def test_the_result_has_the_whole_config_and_the_run_stores_neither_data_nor_sec
 
     result = train.DataParallelTrainer(lambda c: 1, train_loop_config=config, run_config=run_config).fit()
 
-    assert result.config is config and "sesame" not in repr(result)
+    assert result.config == config and "sesame" not in repr(result)
     stored = train.Result.from_path(result.path).config
     assert repr(stored.pop("rows")).startswith("<ndarray of (100000,)")
     assert repr(stored.pop("hub")) == "{'hf_token': <hidden>}"

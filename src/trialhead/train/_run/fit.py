@@ -16,7 +16,7 @@ from trialhead.results import Result, RunView
 from trialhead.runtime import code
 from trialhead.runtime.driver import Charter, Driver
 from trialhead.runtime.location import claim_name, parent_storage, timestamp
-from trialhead.train._run.outline import config_that_made
+from trialhead.train._run.outline import config_that_made, copy_of
 from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank
 from trialhead.train._run.program import TrainProgram
 from trialhead.train.callback import TrainRunContext
@@ -77,9 +77,9 @@ def fit(
         raise _error(run.view, job)
     result = Result._of(run.view, job)
     if not job.rows or job.rows[-1].attempt.driver == len(run.state.drivers) - 1:
-        result.config = loop_config  # The run stores only an outline of it.
+        result.config = copy_of(loop_config)  # The run stores only an outline of it.
     else:
-        result.config = config_that_made(job.result_config, job.config, loop_config)
+        result.config = config_that_made(job.result_config, job.config, copy_of(loop_config))
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import dataclasses
 import enum
 import itertools
@@ -50,6 +51,28 @@ def config_that_made(stored: Values, outline: Values, given: Any) -> Any:
         key: fields[key] if key in outline and are_same(it, outline[key]) and not _is_unknown(it) else it
         for key, it in stored.items()
     }
+
+
+def copy_of(config: Any, depth: int = 0) -> Any:
+    """Its containers are new, so that a loop which edits one config for each fit() relabels no result."""
+    if depth >= MAX_LEVELS:
+        return config
+    if type(config) is list:
+        return [copy_of(it, depth + 1) for it in config] if len(config) <= MAX_KEYS else config
+    if type(config).__name__ == "DictConfig":
+        return copy.deepcopy(config)
+    fields = _fields_of(config)
+    if (
+        fields is None
+        or len(fields) > MAX_KEYS
+        or (not isinstance(config, dict) and isinstance(config, Mapping))
+    ):
+        return config
+    copied = copy.copy(config)
+    put = dict.__setitem__ if isinstance(config, dict) else object.__setattr__  # It may be frozen.
+    for key, item in fields.items():
+        put(copied, key, copy_of(item, depth + 1))
+    return copied
 
 
 def _is_unknown(value: Any) -> bool:
