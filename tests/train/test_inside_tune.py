@@ -2,6 +2,7 @@ import itertools
 import os
 import signal
 
+import pandas
 import pytest
 
 import trialhead
@@ -202,3 +203,23 @@ def test_a_trainer_fitted_in_stages_gives_each_row_once(tmp_path, saves_between)
     result = sweep(tmp_path, trial, failure_config=tune.FailureConfig(1))[0]
 
     assert list(result.metrics_dataframe["epoch"]) == [1, 2, *[0] * saves_between, 3, 4]
+
+
+def test_steps_that_a_trials_trainer_redoes_replace_their_rows(tmp_path):
+    def loop():
+        note_down(tmp_path / "attempts", 1)
+        attempt = len(noted(tmp_path / "attempts"))
+        assert attempt != 2
+        for epoch in epochs(6):
+            (save if epoch == 2 else train.report)({"epoch": epoch, "attempt": attempt})
+            assert (attempt, epoch) != (1, 4)
+
+    def trial(config):
+        tune.report({"epoch": 0, "attempt": 0})
+        fit_inside(tmp_path, loop, failure_config=train.FailureConfig(2))
+
+    result = sweep(tmp_path, trial, stop={"training_iteration": 6})[0]
+
+    expected = [[1, 0, 0], [2, 1, 1], [3, 2, 1], [4, 3, 3], [5, 4, 3], [6, 5, 3]]
+    for rows in (result.metrics_dataframe, pandas.read_csv(os.path.join(result.path, "progress.csv"))):
+        assert rows[["training_iteration", "epoch", "attempt"]].to_numpy().tolist() == expected

@@ -194,6 +194,8 @@ def _reported(state: RunState, event: ev.Reported) -> None:
     if job.rewind_to is not None:
         del job.rows[job.rewind_to :]
         job.rewind_to = None
+    if event.replaces:
+        del job.rows[-event.replaces :]
     attempt = job.attempts[-1]
     attempt.reports += 1
     job.rows.append(Row(event, attempt, attempt.config))

@@ -144,6 +144,7 @@ class Reported(Event, frozen=True):
     other_ranks: tuple[Values, ...] = ()  # The metrics of ranks 1 and up.
     barrier_s: tuple[float, ...] = ()  # For a gang: how long each rank waited for the last.
     upload_s: tuple[float, ...] = ()  # How long each rank spent storing its files.
+    replaces: int = 0  # So many of the latest rows, when a trainer inside the trial was retried.
 
 
 class RunLinked(Event, frozen=True):

@@ -145,6 +145,8 @@ class Gang:
                 self.watchdog.on_preemption_notice(rank, deadline_ms, by_sigterm)
             case m.SavedElsewhere():
                 self.watchdog.saved_elsewhere = True
+            case m.Redo(reports):
+                self.reports.on_redo(reports)
             case m.Stack(text):
                 self.watchdog.on_stack(rank, text)
 

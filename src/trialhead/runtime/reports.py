@@ -49,6 +49,7 @@ class Reports:
         self._queue: deque[_Report] = deque()
         attempt = job.attempts[-1]
         self._iteration, self._total_s = attempt.start_iteration, attempt.start_total_s
+        self._replaces = 0
         self._said_ranks_differ = False
         self.deciding = False  # The policy is looking at a report, and the workers wait for its verdict.
         self.save_wanted = False
@@ -101,6 +102,10 @@ class Reports:
             self._answer_claims(report)
         while self._queue and not self._queue[0].uploads_due:
             self._conclude(self._queue.popleft())
+
+    def on_redo(self, count: int) -> None:
+        self._iteration, self._replaces = self._iteration - count, count
+        self._total_s -= sum(row.report.step_s for row in self._job.rows[-count:])
 
     def _on_begun(self, report: _Report, wait: bool, checkpoint: StoredCheckpoint) -> None:
         report.checkpoint = checkpoint
@@ -165,7 +170,7 @@ class Reports:
                 raise  # It was recorded, and this comes from whoever heard of it.
             self._refuse(report, f"The report was refused. {error}")
             return False
-        self._iteration, self._total_s = row.iteration, row.total_s
+        self._iteration, self._total_s, self._replaces = row.iteration, row.total_s, 0
         return True
 
     def _refuse(self, report: _Report, message: str) -> None:
@@ -197,6 +202,7 @@ class Reports:
             tuple(_with_shared_keys(message.metrics) for message in others) if others else (),
             _waits_of(report.arrivals) if others else (),
             tuple(round(stored[rank].seconds, 6) for rank in sorted(stored)) if stored else (),
+            self._replaces,
         )
 
     def _commit(self, report: _Report, checkpoint: StoredCheckpoint) -> None:

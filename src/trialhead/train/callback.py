@@ -45,6 +45,9 @@ class UserCallback:
     def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
         """An attempt has failed, whether or not it will be retried."""
 
+    def _before_redo(self, run_context: TrainRunContext, reports: int) -> None:
+        """After a retry, the next report replaces so many of the latest."""
+
     def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
         """The run goes on in a new attempt of the trial that began it. `earlier` leads to its checkpoint."""
 

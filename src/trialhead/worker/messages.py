@@ -167,6 +167,12 @@ class SavedElsewhere(Struct, frozen=True):
     """After a preemption notice, a run that this trial drives has stored a checkpoint."""
 
 
+class Redo(Struct, frozen=True):
+    """The next report replaces so many of this attempt's latest, which had no checkpoints."""
+
+    reports: int
+
+
 class ErrandDone(Struct, frozen=True):
     value: Any = None
     error: Exception | None = None

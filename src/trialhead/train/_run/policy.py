@@ -48,6 +48,7 @@ class TrainPolicy:
         self._has_callbacks = bool(context.run_config.callbacks)
         self._validations = Validations(run, jobs, validation, context.run_config._env(), payload.sources)
         self._is_resumed = JOB in run.state.jobs
+        self._heard: list[Row] = []  # The rows of this fit() that the callbacks have had.
         self._looked_for_room_at = time.monotonic()
         run.objects.hide(context.run_config._env())  # Output and errors may quote these too.
         self._config = outline_of(context.train_loop_config, run.objects.secrets)
@@ -70,13 +71,13 @@ class TrainPolicy:
     def observe(self, event: ev.Event) -> None:
         match event:
             case ev.Reported(checkpoint=None) if self._has_callbacks:
-                self._run.when_flushed(partial(self._after_report, event))
+                self._run.when_flushed(partial(self._after_report, self._state.jobs[event.job].rows[-1]))
             case ev.CheckpointCommitted():
                 checkpoint = self._state.checkpoints[event.checkpoint]
                 if event.awaits_validation is not None:
                     self._validations.submit(checkpoint)
                 if self._has_callbacks and checkpoint.row:
-                    self._run.when_durable(partial(self._after_report, checkpoint.row.report))
+                    self._run.when_durable(partial(self._after_report, checkpoint.row))
             case ev.AttemptStarted(job="train"):
                 self._announce(event)
             case ev.AttemptEnded(job="train") if event.failure and self._has_callbacks:
@@ -167,8 +168,15 @@ class TrainPolicy:
             ):
                 self._jobs.restart_at_next_checkpoint(job, Reason("resize", "there is room for more workers"))
 
-    def _after_report(self, report: ev.Reported) -> None:
-        metrics, checkpoint = self._contents(report)
+    def _after_report(self, row: Row) -> None:
+        if self._heard and self._heard[-1].attempt.number < row.attempt.number:
+            now, start = row.attempt, row.attempt.start_iteration
+            kept = [it for it in self._heard if it.attempt is now or it.report.iteration <= start]
+            if redone := len(self._heard) - len(kept):
+                self._call("_before_redo", reports=redone)
+            self._heard = kept
+        self._heard.append(row)
+        metrics, checkpoint = self._contents(row.report)
         self._call("after_report", metrics=metrics, checkpoint=checkpoint)
 
     def _after_resume(self, rows: list[Row]) -> None:

@@ -9,6 +9,7 @@ from trialhead.checkpoints import Checkpoint
 from trialhead.train.callback import TrainRunContext, UserCallback, _EarlierReport
 from trialhead.tune.context import report
 from trialhead.worker import session
+from trialhead.worker.messages import Redo
 
 __all__ = ["CHECKPOINT_PATH_KEY", "TuneReportCallback"]
 
@@ -28,6 +29,10 @@ class TuneReportCallback(UserCallback):
         if trial := session.current():
             trial.runs_passed_on.add(run_context.run_id)
         report({**metrics[0], **({CHECKPOINT_PATH_KEY: checkpoint.path} if checkpoint else {})})
+
+    def _before_redo(self, run_context: TrainRunContext, reports: int) -> None:
+        if trial := session.current():
+            trial.link.tell(Redo(reports))
 
     def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
         """The trial has started again and its trainer has not, so the trial's rows are reported again."""
