@@ -1,5 +1,7 @@
 """XGBoost and LightGBM give under trialhead what they give alone, in one process, on the same rows."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,31 @@ def test_two_lightgbm_ranks_score_and_stop_as_one_process(tmp_path):
         with_lightgbm({}, [our_lightgbm.RayTrainReportCallback(frequency=2)], mine, **together)
 
     check_lightgbm(fit(our_lightgbm.LightGBMTrainer, tmp_path, loop), {})
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_trial_that_a_scheduler_ends_has_the_model_of_its_last_score(tmp_path, library):
+    import xgboost
+
+    callback = importlib.import_module(f"trialhead.tune.integration.{library}").TuneReportCheckpointCallback
+
+    def trainable(config):
+        if library == "xgboost":
+            with_xgboost({"params": config}, [callback()])
+        else:
+            with_lightgbm({}, [callback()], lambda_l2=100 / config["eta"])
+
+    asha = tune.schedulers.ASHAScheduler(max_t=4, reduction_factor=2)
+    results = tune.Tuner(
+        trainable,
+        param_space={"eta": tune.grid_search([0.4, 0.1, 0.5])},
+        tune_config=tune.TuneConfig(metric="held-rmse", mode="min", scheduler=asha, max_concurrent_trials=1),
+        run_config=tune.RunConfig(storage_path=tmp_path),
+    ).fit()
+
+    assert [result.metrics["training_iteration"] for result in results] == [4, 1, 4]
+    for result in results:
+        ((checkpoint, metrics),) = result.best_checkpoints
+        rows = xgboost.DMatrix(X[HELD]) if library == "xgboost" else X[HELD]
+        error = error_of(callback.get_model(checkpoint).predict(rows))
+        assert metrics["held-rmse"] == result.metrics["held-rmse"] == pytest.approx(error, rel=1e-5)

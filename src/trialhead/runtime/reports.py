@@ -148,7 +148,8 @@ class Reports:
             self.told_to_end = True
             self.on_told_to_end()
         if report.checkpoint is None:
-            self._run.when_flushed(partial(self._answer, report.waiters, m.Verdict(go_on, self.save_wanted)))
+            verdict = m.Verdict(go_on, self.save_wanted, was_last=self._job.status == "TERMINATED")
+            self._run.when_flushed(partial(self._answer, report.waiters, verdict))
             return
         self._ledger.prune(self._job)
         if borrowed is not None and (lender := self._run.state.checkpoints[borrowed].job) != self._job.id:

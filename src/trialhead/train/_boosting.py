@@ -36,20 +36,28 @@ class RoundReporter:
     def _is_due(self, rounds: int) -> bool:
         return self._frequency > 0 and rounds % self._frequency == 0
 
-    def _report_round(self, scores: dict[str, Any], save: Callable[[str], object] | None) -> None:
+    def _report_round(
+        self, scores: dict[str, Any], save: Callable[[str], object], is_due: bool = True
+    ) -> None:
         if missing := [name for name in self._names.values() if name not in scores]:
             raise KeyError(f"metrics names {missing}, but this round's metrics are {list(scores)}.")
         chosen = {ours: scores[theirs] for ours, theirs in self._names.items()} or dict(scores)
         metrics = self._postprocess(chosen) if self._postprocess else chosen
         active = session.current()
-        if save is None or (active and active.launch.ranks.world_rank):  # All ranks hold the same model.
-            self._report(metrics, None)
+
+        def save_in(folder: str) -> None:
+            save(os.path.join(folder, self._filename))
+
+        if not is_due or (active and active.launch.ranks.world_rank):  # All ranks hold the same model.
+            self._report(metrics, None, save_in if self._at_end else None)
             return
         with tempfile.TemporaryDirectory() as folder:
-            save(os.path.join(folder, self._filename))
-            self._report(metrics, Checkpoint.from_directory(folder))
+            save_in(folder)
+            self._report(metrics, Checkpoint.from_directory(folder), None)
 
-    def _report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+    def _report(
+        self, metrics: dict[str, Any], checkpoint: Checkpoint | None, if_last: Callable[[str], object] | None
+    ) -> None:
         report(metrics, checkpoint)
 
 

@@ -77,6 +77,7 @@ class Verdict(Struct, frozen=True):
     go_on: bool = True
     save: bool = False
     checkpoint: str | None = None  # The one that this report committed.
+    was_last: bool = False  # The job ended at this report. A checkpoint for it may still follow.
 
 
 # From the worker

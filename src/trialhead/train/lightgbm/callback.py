@@ -49,7 +49,7 @@ class RayTrainReportCallback(RoundReporter):
         combine_scores(env.model, env.evaluation_result_list)
         last = env.iteration + 1 == env.end_iteration
         due = self._is_due(env.iteration + 1) or (last and self._at_end)
-        self._report_round(_scores(env.evaluation_result_list), env.model.save_model if due else None)
+        self._report_round(_scores(env.evaluation_result_list), env.model.save_model, due)
         self._saved_rounds = env.iteration + 1 if due else 0
 
     def _begin(self) -> None:

@@ -54,7 +54,7 @@ class RayTrainReportCallback(RoundReporter, xgboost.callback.TrainingCallback):
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         self._reported = epoch + 1
-        self._report_round(_scores(evals_log, -1), partial(_save, model) if self._is_due(epoch + 1) else None)
+        self._report_round(_scores(evals_log, -1), partial(_save, model), self._is_due(epoch + 1))
         return False
 
     def after_training(self, model: Any) -> Any:

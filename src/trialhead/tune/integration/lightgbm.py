@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from trialhead.checkpoints import Checkpoint
 from trialhead.train.lightgbm import RayTrainReportCallback
-from trialhead.tune.context import report
+from trialhead.tune.integration._boosting import ReportsToTune
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 
 
-class TuneReportCheckpointCallback(RayTrainReportCallback):
+class TuneReportCheckpointCallback(ReportsToTune, RayTrainReportCallback):
     """Reports each round of a trial, with the arguments of `train.lightgbm.RayTrainReportCallback`."""
-
-    def _report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
-        report(metrics, checkpoint=checkpoint)
 
 
 class TuneReportCallback:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import time
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from trialhead.checkpoints import Checkpoint
@@ -59,10 +59,24 @@ class FunctionProgram(_TrialProgram):
                     output.close()
         self._report_output(session, output)
 
-    def report(self, session: Session, metrics: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    def report(
+        self,
+        session: Session,
+        metrics: Mapping[str, Any],
+        checkpoint: Checkpoint | None,
+        if_last: Callable[[str], object] | None = None,
+    ) -> None:
+        """`if_last` saves to a folder, should the run end the trial at this report."""
         self._sync_if_due(session)
         store = None if checkpoint is None else session.copy_of(checkpoint)
-        if not session.report(self._totals.added_to({} if metrics is None else metrics), store).go_on:
+        verdict = session.report(self._totals.added_to({} if metrics is None else metrics), store)
+        if verdict.was_last and if_last:
+            import tempfile  # With `shutil` come libraries that would make every fork dearer.
+
+            with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
+                if_last(folder)
+                session.report(None, session.copy_of(Checkpoint.from_directory(folder)))
+        if not verdict.go_on:
             session.dismissed = True
             raise Dismissed
 

@@ -1,0 +1,22 @@
+"""Sends XGBoost's and LightGBM's rounds to Tune."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from trialhead.checkpoints import Checkpoint
+from trialhead.tune.context import report
+from trialhead.tune.trainable.programs import FunctionProgram
+from trialhead.worker import session
+
+
+class ReportsToTune:
+    def _report(
+        self, metrics: dict[str, Any], checkpoint: Checkpoint | None, if_last: Callable[[str], object] | None
+    ) -> None:
+        active = session.current()
+        if active and isinstance(active.program, FunctionProgram):
+            active.program.report(active, metrics, checkpoint, if_last)
+        else:
+            report(metrics, checkpoint=checkpoint)
