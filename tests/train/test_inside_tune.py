@@ -223,3 +223,14 @@ def test_steps_that_a_trials_trainer_redoes_replace_their_rows(tmp_path):
     expected = [[1, 0, 0], [2, 1, 1], [3, 2, 1], [4, 3, 3], [5, 4, 3], [6, 5, 3]]
     for rows in (result.metrics_dataframe, pandas.read_csv(os.path.join(result.path, "progress.csv"))):
         assert rows[["training_iteration", "epoch", "attempt"]].to_numpy().tolist() == expected
+
+
+def test_a_trial_is_refused_the_run_that_another_config_trained(tmp_path):
+    def trial(config):
+        loop = lambda given: report_saved({"score": given["x"]}, train.report)  # noqa: E731
+        run_config = train.RunConfig("shared", tmp_path, callbacks=[TuneReportCallback()])
+        train.DataParallelTrainer(loop, train_loop_config=config, run_config=run_config).fit()
+
+    first, second = sweep(tmp_path, trial, {"x": tune.grid_search([1, 2])}, max_concurrent_trials=1)
+    assert first.metrics["score"] == 1 and "score" not in second.metrics
+    assert "with another x. Give each trial's trainer a name" in str(second.error)

@@ -254,6 +254,9 @@ class Result:
             source = self._of(view, self._job, self._checkpoint_cls)
         return {name: getattr(source, name) for name in (*_FIELDS, "_delimiter")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(dict.fromkeys(_FIELDS), **state)  # A stored one may lack later fields.
+
     def __repr__(self) -> str:
         reported = self.metrics and {k: v for k, v in self.metrics.items() if k not in FILLED_IN_KEYS}
         shown = {

@@ -52,6 +52,19 @@ class TrainPolicy:
         self._looked_for_room_at = time.monotonic()
         run.objects.hide(context.run_config._env())  # Output and errors may quote these too.
         self._config = outline_of(context.train_loop_config, run.objects.secrets)
+        if self._is_resumed and (trial := session.current()):
+            self._refuse_another_trials_run(trial.launch.job)
+
+    def _refuse_another_trials_run(self, trial_id: str) -> None:
+        """The sweep would rank this trial's config by what another one trained."""
+        assert self._state.created
+        changed = changed_keys(self._state.jobs[JOB].result_config, self._config)
+        if changed and self._state.created.parent_job != trial_id:
+            raise ValueError(
+                f"{self._run.storage.uri} was trained outside this trial, with another "
+                f"{listing(list(changed), MAX_CHANGES_SHOWN)}. Give each trial's trainer a name of its own: "
+                'RunConfig(name=f"train-{tune.get_context().get_trial_id()}").'
+            )
 
     def begin(self) -> None:
         now, config = time.time(), self._config
