@@ -2,12 +2,13 @@ import itertools
 import os
 import signal
 
+import pandas
 import pytest
 
 import trialhead
 from tests.support.gangs import epochs, fit, read, save
 from tests.support.polling import wait_until
-from tests.support.sweeps import events_of, is_gone, note_down, noted, sweep
+from tests.support.sweeps import events_of, is_gone, note_down, noted, report_saved, sweep
 from trialhead import train, tune
 from trialhead._history import open_run
 from trialhead._model import events as ev
@@ -158,3 +159,78 @@ def test_a_trial_fits_several_unnamed_trainers_in_turn_and_outlives_one_that_fai
 
     results = sweep(tmp_path, trial, num_samples=3)
     assert [list(result.metrics_dataframe["workers"]) for result in results] == [[1, 1, 2, 2]] * 3
+
+
+def epochs_that_signal(tmp_path, last, at, signum):
+    """A loop that signals its trial's process once, after the report of epoch `at`."""
+    trial = os.getpid()
+
+    def loop():
+        for epoch in epochs(last):
+            save({"epoch": epoch})
+            if epoch == at and not noted(tmp_path / "signalled"):
+                note_down(tmp_path / "signalled", 1)
+                os.kill(trial, signum)
+                wait_until(train.get_preemption_info)
+
+    return loop
+
+
+@pytest.mark.parametrize(("signum", "failures"), [(signal.SIGKILL, 1), (signal.SIGTERM, 0)])
+def test_a_trial_that_starts_again_keeps_the_rows_of_its_trainer(tmp_path, signum, failures):
+    result = sweep(
+        tmp_path,
+        lambda config: fit_inside(tmp_path, epochs_that_signal(tmp_path, 9, 2, signum)) and None,
+        failure_config=tune.FailureConfig(failures),
+        stop={"training_iteration": 5},
+    )[0]
+
+    assert result.error is None and len(events_of(tmp_path / "run", ev.AttemptStarted)) == 2
+    rows = result.metrics_dataframe
+    assert list(rows["epoch"]) == list(rows["training_iteration"]) == [1, 2, 3, 4, 5]
+    assert [read(train.Checkpoint(path))["epoch"] for path in rows["checkpoint_path"]] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("saves_between", [False, True])
+def test_a_trainer_fitted_in_stages_gives_each_row_once(tmp_path, saves_between):
+    def trial(config):
+        if not tune.get_checkpoint():
+            fit_inside(tmp_path, epochs_that_signal(tmp_path, 2, None, None))
+            if saves_between:
+                report_saved({"epoch": 0})
+        fit_inside(tmp_path, epochs_that_signal(tmp_path, 4, 3, signal.SIGKILL))
+
+    result = sweep(tmp_path, trial, failure_config=tune.FailureConfig(1))[0]
+
+    assert list(result.metrics_dataframe["epoch"]) == [1, 2, *[0] * saves_between, 3, 4]
+
+
+def test_steps_that_a_trials_trainer_redoes_replace_their_rows(tmp_path):
+    def loop():
+        note_down(tmp_path / "attempts", 1)
+        attempt = len(noted(tmp_path / "attempts"))
+        assert attempt != 2
+        for epoch in epochs(6):
+            (save if epoch == 2 else train.report)({"epoch": epoch, "attempt": attempt})
+            assert (attempt, epoch) != (1, 4)
+
+    def trial(config):
+        tune.report({"epoch": 0, "attempt": 0})
+        fit_inside(tmp_path, loop, failure_config=train.FailureConfig(2))
+
+    result = sweep(tmp_path, trial, stop={"training_iteration": 6})[0]
+
+    expected = [[1, 0, 0], [2, 1, 1], [3, 2, 1], [4, 3, 3], [5, 4, 3], [6, 5, 3]]
+    for rows in (result.metrics_dataframe, pandas.read_csv(os.path.join(result.path, "progress.csv"))):
+        assert rows[["training_iteration", "epoch", "attempt"]].to_numpy().tolist() == expected
+
+
+def test_a_trial_is_refused_the_run_that_another_config_trained(tmp_path):
+    def trial(config):
+        loop = lambda given: report_saved({"score": given["x"]}, train.report)  # noqa: E731
+        run_config = train.RunConfig("shared", tmp_path, callbacks=[TuneReportCallback()])
+        train.DataParallelTrainer(loop, train_loop_config=config, run_config=run_config).fit()
+
+    first, second = sweep(tmp_path, trial, {"x": tune.grid_search([1, 2])}, max_concurrent_trials=1)
+    assert first.metrics["score"] == 1 and "score" not in second.metrics
+    assert "with another x. Give each trial's trainer a name" in str(second.error)

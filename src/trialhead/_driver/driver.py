@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trialhead._driver.attempts import Attempts
+from trialhead._driver.attempts import SIGNAL_LAG_S, Attempts
 from trialhead._driver.console import Console
 from trialhead._driver.interrupts import Interrupts, discard_unread_output
 from trialhead._driver.jobs import Jobs
@@ -28,7 +28,7 @@ from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model import layout
 from trialhead._model.errors import TrialheadError
-from trialhead._model.messages import Linked
+from trialhead._model.messages import Linked, SavedElsewhere
 from trialhead._model.provenance import Provenance
 from trialhead._model.specs import Reason, RunSpec
 from trialhead._model.values import Values
@@ -245,15 +245,17 @@ class Driver:
         run.record(ev.Noted(time.time(), "warning", Reason("shutdown", message, facts)))
         for gang in list(services.gangs.values()):
             gang.watchdog.on_shutdown(reason)
-        give_up_at = self._reactor.now() + grace_s
+        give_up_at, since = self._reactor.now() + grace_s, time.time() - SIGNAL_LAG_S
         while True:
             discard_unread_output()
             services.nesting.advance()
             self._attempts.withdraw()
             run.flush()
             if not services.gangs or self._reactor.now() > give_up_at:
-                return
+                break
             self._reactor.run_once()
+        if self._parent and any((it.committed_at or 0) > since for it in run.state.checkpoints.values()):
+            self._parent.link.tell(SavedElsewhere())
 
     def _stop(self, outcome: ev.RunOutcome, reason: Reason) -> None:
         run, services = self.run, self._services

@@ -61,10 +61,12 @@ class Launches:
         return launches
 
     def _resume_point(self, job: Job) -> m.ResumePoint:
-        attempt = job.attempts[-1]
+        attempt, since = job.attempts[-1], None
+        if attempt.number > 1:
+            since = self._run.view.rows(job)[job.rewind_to - 1].report.t if job.rewind_to else 0.0
         if attempt.resume_from is None:
-            return m.ResumePoint()
+            return m.ResumePoint(rows_dropped_after=since)
         checkpoint = self._run.view.every_checkpoint[attempt.resume_from]
         return m.ResumePoint(
-            checkpoint.path, attempt.start_iteration, attempt.start_total_s, checkpoint.metrics()
+            checkpoint.path, attempt.start_iteration, attempt.start_total_s, checkpoint.metrics(), since
         )

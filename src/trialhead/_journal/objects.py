@@ -171,7 +171,7 @@ class Objects:
         if (numbers := self.numbers_of(opaque)) is not None:
             return numbers
         if is_hidden(opaque):
-            if not self.reveals:
+            if not self.reveals or not self.secrets.has_value_of(opaque):
                 return _MISSING
             if (secret := self.secrets.by_place.get(opaque.place or "", _MISSING)) is not _MISSING:
                 return SecretText(secret) if type(secret) is str else secret

@@ -27,6 +27,7 @@ class ResumePoint(Struct, frozen=True):
     iteration: int = 0
     total_s: float = 0.0
     metrics: Values = {}
+    rows_dropped_after: float | None = None  # This attempt replaces the job's rows from after that time.
 
 
 # To the worker
@@ -75,6 +76,7 @@ class Verdict(Struct, frozen=True):
     go_on: bool = True
     save: bool = False
     checkpoint: str | None = None  # The one that this report committed.
+    was_last: bool = False  # The job ended at this report. A checkpoint for it may still follow.
 
 
 # From the worker
@@ -159,6 +161,16 @@ class Preempted(Struct, frozen=True):
 
     deadline_ms: int | None = None  # When the node will go, if it has said.
     by_sigterm: bool = False
+
+
+class SavedElsewhere(Struct, frozen=True):
+    """After a preemption notice, a run that this trial drives has stored a checkpoint."""
+
+
+class Redo(Struct, frozen=True):
+    """The next report replaces so many of this attempt's latest, which had no checkpoints."""
+
+    reports: int
 
 
 class FunctionDone(Struct, frozen=True):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
 from trialhead._model.metric_names import retention_of
@@ -34,6 +34,13 @@ class TrainRunContext:
         return self.run_config
 
 
+class _EarlierReport(NamedTuple):
+    t: float
+    step_s: float
+    metrics: list[dict[str, Any]]
+    checkpoint: Checkpoint | None
+
+
 class UserCallback:
     """Hooks into a training run. Pass an instance in `RunConfig(callbacks=[...])`.
 
@@ -58,6 +65,12 @@ class UserCallback:
             run_context: The run's id and settings.
             worker_exceptions: The error of each rank that failed.
         """
+
+    def _before_redo(self, run_context: TrainRunContext, reports: int) -> None:
+        """After a retry, the next report replaces so many of the latest."""
+
+    def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
+        """The run goes on in a new attempt of the trial that began it. `earlier` leads to its checkpoint."""
 
 
 def _call_hooks(context: TrainRunContext, hook: str, **arguments: Any) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from trialhead._checkpoints import checkpoint_at
+from trialhead._checkpoints import Checkpoint, checkpoint_at
 from trialhead._core.pool import Pool
 from trialhead._core.retention import overlaps
-from trialhead._core.state import Attempt, Job
+from trialhead._core.state import Attempt, Job, Row
 from trialhead._diagnose.wording import listing
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
@@ -21,10 +21,11 @@ from trialhead._history import History, error_of
 from trialhead._model import events as ev
 from trialhead._model.resources import Request
 from trialhead._model.specs import Reason
+from trialhead._worker import session
 from trialhead._worker.payload import Payload
 from trialhead.train._run.outline import changed_keys, outline_of
 from trialhead.train._run.validations import Validations
-from trialhead.train.config import TrainRunContext, _call_hooks
+from trialhead.train.config import TrainRunContext, _call_hooks, _EarlierReport
 from trialhead.train.validation import ValidationConfig
 
 JOB = "train"
@@ -47,9 +48,23 @@ class TrainPolicy:
         self._has_callbacks = bool(context.run_config.callbacks)
         self._validations = Validations(run, jobs, validation, context.run_config._env(), payload.sources)
         self._is_resumed = JOB in run.view.every_job
+        self._heard: list[Row] = []  # The rows of this fit() that the callbacks have had.
         self._looked_for_room_at = time.monotonic()
         run.objects.hide(context.run_config._env())  # Output and errors may quote these too.
         self._config = outline_of(context.train_loop_config, run.objects.secrets)
+        if self._is_resumed and (trial := session.current()):
+            self._refuse_another_trials_run(trial.launch.job)
+
+    def _refuse_another_trials_run(self, trial_id: str) -> None:
+        """The sweep would rank this trial's config by what another one trained."""
+        assert self._state.created
+        changed = changed_keys(self._run.view.every_job[JOB].result_config, self._config)
+        if changed and self._state.created.parent_job != trial_id:
+            raise ValueError(
+                f"{self._run.storage.uri} was trained outside this trial, with another "
+                f"{listing(list(changed), MAX_CHANGES_SHOWN)}. Give each trial's trainer a name of its own: "
+                'RunConfig(name=f"train-{tune.get_context().get_trial_id()}").'
+            )
 
     def begin(self) -> None:
         now, config = time.time(), self._config
@@ -69,13 +84,13 @@ class TrainPolicy:
     def observe(self, event: ev.Event) -> None:
         match event:
             case ev.Reported(checkpoint=None) if self._has_callbacks:
-                self._run.when_flushed(partial(self._after_report, event))
+                self._run.when_flushed(partial(self._after_report, self._state.jobs[event.job].last_row))
             case ev.CheckpointCommitted():
                 checkpoint = self._run.view.every_checkpoint[event.checkpoint]
                 if event.awaits_validation is not None:
                     self._validations.submit(checkpoint)
                 if self._has_callbacks and checkpoint.row:
-                    self._run.when_durable(partial(self._after_report, checkpoint.row.report))
+                    self._run.when_durable(partial(self._after_report, checkpoint.row))
             case ev.AttemptStarted(job="train"):
                 self._announce(event)
             case ev.AttemptEnded(job="train") if event.failure and self._has_callbacks:
@@ -145,6 +160,11 @@ class TrainPolicy:
                 f"{self._run.storage.uri}. A new name starts afresh."
             )
             self._run.note("info", "resumed", message, JOB, checkpoint=event.resume_from, path=path)
+            trial, job = session.current(), self._state.jobs[JOB]
+            if trial and self._state.created and self._state.created.parent_job == trial.launch.job:
+                self._run.when_flushed(
+                    partial(self._after_resume, list(self._run.view.rows(job)[: job.rewind_to]))
+                )
         self._is_resumed = False
         if len(event.slots) < (most := len(self._request.bundles)):
             message = f"Attempt {event.attempt} has {len(event.slots)} of up to {most} workers: no more fit."
@@ -166,11 +186,25 @@ class TrainPolicy:
             ):
                 self._jobs.restart_at_next_checkpoint(job, Reason("resize", "there is room for more workers"))
 
-    def _after_report(self, report: ev.Reported) -> None:
+    def _after_report(self, row: Row) -> None:
+        if self._heard and self._heard[-1].attempt.number < row.attempt.number:
+            now, start = row.attempt, row.attempt.start_iteration
+            kept = [it for it in self._heard if it.attempt is now or it.report.iteration <= start]
+            if redone := len(self._heard) - len(kept):
+                self._call("_before_redo", reports=redone)
+            self._heard = kept
+        self._heard.append(row)
+        metrics, checkpoint = self._contents(row.report)
+        self._call("after_report", metrics=metrics, checkpoint=checkpoint)
+
+    def _after_resume(self, rows: list[Row]) -> None:
+        earlier = [_EarlierReport(it.report.t, it.report.step_s, *self._contents(it.report)) for it in rows]
+        self._call("_after_resume", earlier=earlier)
+
+    def _contents(self, report: ev.Reported) -> tuple[list[dict[str, Any]], Checkpoint | None]:
         metrics = self._run.objects.revive([report.metrics, *report.other_ranks])
         stored = None if report.checkpoint is None else self._run.view.every_checkpoint[report.checkpoint]
-        checkpoint = stored and checkpoint_at(self._run.storage, stored.path)
-        self._call("after_report", metrics=metrics, checkpoint=checkpoint)
+        return metrics, checkpoint_at(self._run.storage, stored.path) if stored else None
 
     def _call(self, hook: str, **arguments: Any) -> None:
         if self._has_callbacks:

@@ -26,7 +26,7 @@ from trialhead._model.resources import Request
 from trialhead._model.secrets import HIDDEN, is_hidden, secrecy_at
 from trialhead._model.specs import Reason
 from trialhead._model.units import count_of
-from trialhead._model.values import MAX_DEPTH, opaque_leaves
+from trialhead._model.values import MAX_DEPTH, are_same, opaque_leaves
 from trialhead._os.variables import count_from_env, seconds_from_env
 from trialhead._project.code import unpicklable
 from trialhead._worker.payload import Payload
@@ -310,6 +310,9 @@ class TunePolicy:
 
     def _check_restored(self, trial: Trial) -> None:
         job, objects = trial._job, self._run.objects
+        if objects.secrets and not are_same(config := objects.secrets.as_given_now(job.config), job.config):
+            reason = Reason("restored", "a value that holds a secret was handed back with other changes")
+            self._run.record(ev.JobChanged(time.time(), job.id, reason, config=config))
         if any(map(is_hidden, opaque_leaves(trial.config))):  # Such as one that `sample_from` computed.
             objects.secrets.refill(job.config, self._source.config_again(job))
             trial.config = objects.revive(job.config)
