@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import pickle
 import time
 from collections.abc import Collection, Iterator
@@ -18,7 +17,7 @@ from trialhead._exporters.rows import CsvTable, JsonLines, write_params_json
 from trialhead._exporters.tensorboard import EventFile, Point
 from trialhead._history import History, error_of
 from trialhead._history.errors import final_failure
-from trialhead._journal.objects import try_pickle
+from trialhead._journal.objects import Objects, try_pickle
 from trialhead._model import events as ev
 from trialhead._model.specs import Failure
 from trialhead._model.values import SCALARS, Values
@@ -106,7 +105,7 @@ class JobFiles:
         if change.new_config is not None and self._json is not None:
             write_params_json(self._folder, change.new_config)
             if self._wants_pickle("params.pkl", self._is_restored and self._plotted is None):
-                write_params_pickle(self._run, self._folder, change.new_config)
+                write_params_pickle(self._run.objects, self._folder, change.new_config)
         self._write_rows(change)
         if change.failures:
             text = "\n".join(_describe(attempt, failure) for attempt, failure in change.failures)
@@ -138,11 +137,11 @@ class JobFiles:
         self._plotted = (points[-1].attempt, points[-1].number) if points else plotted
 
 
-def write_params_pickle(run: History, folder: str, config: Values) -> None:
+def write_params_pickle(objects: Objects, folder: str, config: Values) -> None:
     plain = all(type(value) in SCALARS and type(key) is str for key, value in config.items())
-    pickled = pickle.dumps(config) if plain else try_pickle(run.objects.revive_shown(config))
-    if pickled is not None and not run.objects.secrets.occur_in(pickled):
-        write_to(os.path.join(folder, "params.pkl"), pickled)
+    pickled = pickle.dumps(config) if plain else try_pickle(objects.revive_shown(config))
+    if pickled is not None and not objects.secrets.occur_in(pickled):
+        write_to(f"{folder}/params.pkl", pickled)
 
 
 def _failures_of(job: Job) -> list[tuple[Attempt, Failure]]:

@@ -24,9 +24,9 @@ from trialhead._model.events import DriverStarted, DriverStopped
 from trialhead._model.specs import Reason
 from trialhead._model.values import Values
 from trialhead._os.process_ids import Presence, birth_of, process_space
+from trialhead._os.variables import finite_seconds_from_env
 from trialhead._storage import Storage, StorageError, redact
 from trialhead._storage.local import LocalStorage
-from trialhead._storage.settings import seconds_from_environment
 
 LEASES = f"{layout.INTERNAL}/leases"
 TIMEOUT_VARIABLE = "TRIALHEAD_LEASE_TIMEOUT_S"
@@ -142,7 +142,7 @@ class Lease:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        timeout_s = seconds_from_environment(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT_S, at_least=0.1)
+        timeout_s = finite_seconds_from_env(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT_S)
         self.heartbeat_s = timeout_s / BEATS_PER_TIMEOUT
         storage.make_folder(LEASES)
         self._presence = Presence()

@@ -39,6 +39,11 @@ def check_variables(env: Mapping[str, str]) -> None:
             check(name, env=env)
 
 
+def first_from_env(*names: str) -> str | None:
+    """The value of the first of these that is set."""
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
 def preemption_grace_s() -> float:
     return seconds_from_env("TRIALHEAD_PREEMPTION_GRACE_S", 30)
 

@@ -6,7 +6,6 @@ import os
 import re
 from typing import Any
 
-from trialhead._storage import forks  # noqa: F401  (It must see every fork, from the first.)
 from trialhead._storage.base import Digest, Entry, Storage, join, map_in_threads
 from trialhead._storage.errors import StorageError
 from trialhead._storage.local import LocalStorage

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from trialhead._model.errors import MissingExtraError
+from trialhead._os.variables import first_from_env
 from trialhead._storage.address import Address
 from trialhead._storage.redaction import keep_secret
-from trialhead._storage.retry import RequestError, kind_of_text
-from trialhead._storage.settings import variable
+from trialhead._storage.retry import RequestError, kind_of_error
 
 # obstore asks again five minutes before this runs out; botocore never hands out less than ten.
 CREDENTIAL_LIFE = timedelta(minutes=6)
@@ -28,16 +28,19 @@ class AwsSettings:
     """botocore is slow to import, so it is asked only for what the URI and the variables leave open."""
 
     def __init__(self, address: Address) -> None:
-        self.endpoint = address.endpoint or variable(
+        self.endpoint = address.endpoint or first_from_env(
             "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
         )
-        self.region = address.option("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        self.ca_file = address.option("tls_ca_file_path") or variable("AWS_CA_BUNDLE")
-        key, secret = address.keys or (variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"))
-        self._fixed = (key, secret, None if address.keys else variable("AWS_SESSION_TOKEN"))
+        self.region = address.option("region") or first_from_env("AWS_REGION", "AWS_DEFAULT_REGION")
+        self.ca_file = address.option("tls_ca_file_path") or first_from_env("AWS_CA_BUNDLE")
+        key, secret = address.keys or (
+            first_from_env("AWS_ACCESS_KEY_ID"),
+            first_from_env("AWS_SECRET_ACCESS_KEY"),
+        )
+        self._fixed = (key, secret, None if address.keys else first_from_env("AWS_SESSION_TOKEN"))
         self._refreshing: Any = None
         lacks_keys = not (key and secret) and not address.anonymous
-        has_config = os.path.isfile(os.path.expanduser(variable("AWS_CONFIG_FILE") or "~/.aws/config"))
+        has_config = os.path.isfile(os.path.expanduser(first_from_env("AWS_CONFIG_FILE") or "~/.aws/config"))
         if lacks_keys or (has_config and not (self.endpoint and self.region)):
             self._ask_botocore(lacks_keys)
         if self.endpoint and not self.endpoint.startswith(("http://", "https://")):
@@ -66,7 +69,7 @@ class AwsSettings:
             try:
                 frozen = self._refreshing.get_frozen_credentials()
             except Exception as error:
-                passing = kind_of_text(f"{type(error).__name__} {error}") == "unavailable"
+                passing = kind_of_error(error, str(error)) == "unavailable"
                 raise RequestError("unavailable" if passing else "credentials", str(error)) from None
             key, secret, token = frozen.access_key, frozen.secret_key, frozen.token
             expiry = datetime.now(timezone.utc) + CREDENTIAL_LIFE

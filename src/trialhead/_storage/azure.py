@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
+from trialhead._os.variables import first_from_env
 from trialhead._storage.address import Address
 from trialhead._storage.retry import RequestError
-from trialhead._storage.settings import variable
 
 PUBLIC_SUFFIX = "core.windows.net"
 EMULATOR_ACCOUNT = "devstoreaccount1"
@@ -22,17 +22,17 @@ class AzureSettings:
 
     def __init__(self, address: Address) -> None:
         in_uri, _, domain = address.account_host.partition(".")
-        named = in_uri or variable("AZURE_STORAGE_ACCOUNT_NAME")
-        own_key = variable(*_KEY_VARIABLES)
-        self._uses_login = (variable("AZURE_STORAGE_AUTH_MODE") or "").lower() == "login"
-        is_settled = named and (own_key or variable("AZURE_STORAGE_SAS_KEY", "AZURE_STORAGE_TOKEN"))
+        named = in_uri or first_from_env("AZURE_STORAGE_ACCOUNT_NAME")
+        own_key = first_from_env(*_KEY_VARIABLES)
+        self._uses_login = (first_from_env("AZURE_STORAGE_AUTH_MODE") or "").lower() == "login"
+        is_settled = named and (own_key or first_from_env("AZURE_STORAGE_SAS_KEY", "AZURE_STORAGE_TOKEN"))
         sources = [] if is_settled else [_connection_string(), _cli_variables()]
         found = next((it for it in sources if it and (not named or _may_be_for(it, named))), {})
         self.account = named or _account(found)
         if not self.account and (found.get("sharedaccesssignature") and found.get("blobendpoint")):
             self.account = "unnamed"  # Behind a custom domain. Only a key's signature needs the name.
         self._is_emulated = found.get("usedevelopmentstorage", "").lower() == "true"
-        if not self.account and not variable("AZURE_STORAGE_USE_EMULATOR", "AZURE_ACCOUNT_NAME"):
+        if not self.account and not first_from_env("AZURE_STORAGE_USE_EMULATOR", "AZURE_ACCOUNT_NAME"):
             raise RequestError("credentials", "neither the URI nor a variable names the storage account")
 
         self.key = self.sas = None
@@ -44,7 +44,7 @@ class AzureSettings:
         self.endpoint = (
             address.endpoint
             or found.get("blobendpoint", "").rstrip("/")
-            or variable("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
+            or first_from_env("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")
         )
         is_public = suffix in ("", PUBLIC_SUFFIX) or not (
             found.get("endpointsuffix") or suffix[:5] == "core."
@@ -70,7 +70,7 @@ class AzureSettings:
 
 def _connection_string() -> dict[str, str]:
     """Its fields, by their names in lower case."""
-    text = variable("AZURE_STORAGE_CONNECTION_STRING") or ""
+    text = first_from_env("AZURE_STORAGE_CONNECTION_STRING") or ""
     pairs = [part.partition("=") for part in text.split(";") if part.strip()]
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
     if text and not (all(it[1] for it in pairs) and (_account(fields) or fields.get("blobendpoint"))):
@@ -85,10 +85,10 @@ def _connection_string() -> dict[str, str]:
 def _cli_variables() -> dict[str, str]:
     """As the fields of a connection string."""
     fields = {
-        "accountname": variable("AZURE_STORAGE_ACCOUNT"),
-        "accountkey": variable("AZURE_STORAGE_KEY"),
-        "sharedaccesssignature": variable("AZURE_STORAGE_SAS_TOKEN"),
-        "blobendpoint": variable("AZURE_STORAGE_SERVICE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_URL"),
+        "accountname": first_from_env("AZURE_STORAGE_ACCOUNT"),
+        "accountkey": first_from_env("AZURE_STORAGE_KEY"),
+        "sharedaccesssignature": first_from_env("AZURE_STORAGE_SAS_TOKEN"),
+        "blobendpoint": first_from_env("AZURE_STORAGE_SERVICE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_URL"),
     }
     return {name: value for name, value in fields.items() if value}
 

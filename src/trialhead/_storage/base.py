@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import copy
 import io
+import os
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +21,22 @@ _R = TypeVar("_R")
 
 Opener = Callable[[], IO[bytes]]
 """Opens a source from its start. A retried transfer calls it again."""
+
+
+_inherited_obstore = False
+
+
+def obstore_is_usable() -> bool:
+    """Its threads don't survive a fork: in the child a request hangs, and can hang the parent too."""
+    return not _inherited_obstore
+
+
+def _after_fork() -> None:
+    global _inherited_obstore
+    _inherited_obstore = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_after_fork)  # Here, because it must see every fork, from the first.
 
 
 class Entry(NamedTuple):

@@ -11,10 +11,9 @@ from typing import IO, Any, TypeVar, cast
 
 from trialhead._model.units import format_bytes
 from trialhead._storage.address import Address
-from trialhead._storage.base import Digest, Entry, Opener, Storage, join
+from trialhead._storage.base import Digest, Entry, Opener, Storage, join, obstore_is_usable
 from trialhead._storage.client import Client
 from trialhead._storage.errors import StorageError, already_exists, not_found
-from trialhead._storage.forks import obstore_is_usable
 from trialhead._storage.ranged import RangedFile
 from trialhead._storage.redaction import keep_secret
 from trialhead._storage.retry import RequestError, with_retries

@@ -17,7 +17,7 @@ from trialhead._storage.base import Entry
 from trialhead._storage.bucket_rules import BucketRules
 from trialhead._storage.gcs import GoogleSettings
 from trialhead._storage.redaction import redact
-from trialhead._storage.retry import RequestError, kind_of_text
+from trialhead._storage.retry import RequestError, kind_of_error
 
 SMALL_BYTES = 1 << 20
 MAX_ERROR_CHARS = 400
@@ -117,16 +117,12 @@ class Client:
             yield self._stores[pace]
         except errors.AlreadyExistsError:
             raise FileExistsError from None
-        except NotImplementedError as error:
-            raise RequestError("unsupported", _summary(error)) from None
-        except (errors.BaseError, FileNotFoundError) as error:
+        except (errors.BaseError, FileNotFoundError, NotImplementedError) as error:
             text = _summary(error)
             if self._aws and _WRONG_REGION.search(text) and self._aws.find_region(self._address.bucket):
                 self._stores = {}
                 raise RequestError("unavailable", f"the bucket is in {self._aws.region}") from None
-            kind = kind_of_text(
-                re.sub(r"(https?://|location |path )\S+", "", text)
-            )  # A key may hold any word.
+            kind = kind_of_error(error, re.sub(r"(https?://|location |path )\S+", "", text))
             if isinstance(error, FileNotFoundError) and kind == "other":
                 raise FileNotFoundError from None
             # Our own error, wrapped: credentials could not be refreshed, and the user may yet log in again.

@@ -16,9 +16,9 @@ from pyarrow import fs as arrow
 
 from trialhead._storage.address import Address
 from trialhead._storage.base import Digest, Entry, Opener, Storage, join
-from trialhead._storage.errors import StorageError, already_exists, kind_of_os_error, not_found
+from trialhead._storage.errors import StorageError, already_exists, not_found
 from trialhead._storage.local import PARTIAL_PREFIX, LocalStorage
-from trialhead._storage.retry import RequestError, kind_of_text, with_retries
+from trialhead._storage.retry import RequestError, kind_of_error, with_retries
 
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs")  # Their writes are atomic, and a move is a copy.
 FIRST_CONTACT_S = 3.0
@@ -181,9 +181,7 @@ class FilesystemStorage(Storage):
                 if isinstance(error, FileNotFoundError) and (operation != "write" or error.filename):
                     raise error if error.filename else not_found(self.uri_of(path)) from None
                 text = f"{type(error).__name__}: {error}"
-                kind = kind_of_os_error(error) if isinstance(error, OSError) else "other"
-                if kind == "other":
-                    kind = kind_of_text(text.replace(self._full(path), "").replace(self.path, ""))
+                kind = kind_of_error(error, text.replace(self._full(path), "").replace(self.path, ""))
                 raise RequestError(kind, text) from error
 
         return with_retries(self, operation, path, classified, self._patience_s)
@@ -217,8 +215,7 @@ class FilesystemStorage(Storage):
             except BaseException as error:
                 with suppress(Exception):
                     self._filesystem.delete_file(partial)
-                is_lacking = isinstance(error, OSError) and kind_of_os_error(error) == "unsupported"
-                if not (is_lacking or isinstance(error, NotImplementedError)):
+                if not isinstance(error, Exception) or kind_of_error(error, "") != "unsupported":
                     raise
                 return send(target)
             return digest

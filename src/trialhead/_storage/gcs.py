@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from trialhead._model.errors import MissingExtraError
+from trialhead._os.variables import first_from_env
 from trialhead._storage.address import Address
 from trialhead._storage.redaction import keep_secret
-from trialhead._storage.retry import RequestError, kind_of_text
-from trialhead._storage.settings import variable
+from trialhead._storage.retry import RequestError, kind_of_error
 
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 TOKEN_TIMEOUT_S = 20
@@ -34,10 +34,10 @@ class GoogleSettings:
         self.config: dict[str, Any] = {"base_url": address.endpoint} if address.endpoint else {}
         self.refreshing: Any = None
         self._lock = threading.Lock()
-        if address.anonymous or variable(*_PREFERRED_BY_OBSTORE):
+        if address.anonymous or first_from_env(*_PREFERRED_BY_OBSTORE):
             return
-        gcloud = variable("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
-        given = variable("GOOGLE_APPLICATION_CREDENTIALS")
+        gcloud = first_from_env("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+        given = first_from_env("GOOGLE_APPLICATION_CREDENTIALS")
         path = os.path.join(address.opened_in, given or f"{gcloud}/application_default_credentials.json")
         if not given and not os.path.isfile(path):
             return
@@ -65,7 +65,7 @@ class GoogleSettings:
                     self.refreshing.refresh(partial(Request(), timeout=TOKEN_TIMEOUT_S))
             except Exception as error:
                 text = f"Google gave no token: {error}"
-                passing = getattr(error, "retryable", False) or kind_of_text(text) == "unavailable"
+                passing = kind_of_error(error, text) == "unavailable"
                 raise RequestError("unavailable" if passing else "credentials", text) from None
             token, expiry = self.refreshing.token, self.refreshing.expiry
         keep_secret(token)

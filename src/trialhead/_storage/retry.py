@@ -9,16 +9,35 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from trialhead._model.units import format_duration
+from trialhead._os.variables import finite_seconds_from_env
 from trialhead._storage.base import Storage
-from trialhead._storage.errors import Kind, StorageError
+from trialhead._storage.errors import Kind, StorageError, kind_of_os_error
 from trialhead._storage.redaction import redact
-from trialhead._storage.settings import seconds_from_environment
 
 RETRY_VARIABLE = "TRIALHEAD_STORAGE_RETRY_S"
 DEFAULT_RETRY_S = 300.0
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.1, 4.0
 
 _T = TypeVar("_T")
+# By the name of a class or its base, because most of these libraries are optional.
+_KIND_OF_CLASS: dict[str, Kind] = {
+    **dict.fromkeys(
+        ("ConnectionError", "TimeoutError"), "unavailable"
+    ),  # Python's, botocore's and requests'.
+    **dict.fromkeys(("HTTPClientError", "Timeout", "TransportError", "ClientConnectionError"), "unavailable"),
+    **dict.fromkeys(("UnauthenticatedError", "NoCredentialsError"), "credentials"),
+    **dict.fromkeys(("PermissionDeniedError", "PermissionError"), "denied"),
+    **dict.fromkeys(("NotSupportedError", "NotImplementedError"), "unsupported"),
+    **dict.fromkeys(("TypeError", "AttributeError", "LookupError", "NameError"), "other"),
+}
+_KIND_OF_STATUS: dict[int, Kind] = {
+    **dict.fromkeys((408, 429, *range(500, 600)), "unavailable"),
+    **dict.fromkeys((405, 501, 505), "unsupported"),
+    401: "credentials",
+    403: "denied",
+    507: "full",
+}
+# pyarrow's `OSError` and obstore's `GenericError` give a server's answer only as text.
 _SIGNS: tuple[tuple[Kind, str], ...] = (
     ("bucket", r"No_?Such_?Bucket|ContainerNotFound|bucket does not exist"),
     (
@@ -46,8 +65,33 @@ class RequestError(Exception):
         self.kind, self.text = kind, text
 
 
-def kind_of_text(text: str) -> Kind:
-    return next((kind for kind, sign in _SIGNS if re.search(sign, text, re.IGNORECASE)), "other")
+def kind_of_error(error: Exception, text: str) -> Kind:
+    """By its type, error number or HTTP status.
+
+    `text` decides only where those say nothing, and among the causes that all come as a refusal. It is the
+    message without any path, since a path may hold any word.
+    """
+    typed = _typed_kind(error) or (_typed_kind(error.__cause__) if error.__cause__ else None)
+    if typed and typed != "denied":
+        return typed
+    named = next((kind for kind, sign in _SIGNS if re.search(sign, text, re.IGNORECASE)), None)
+    return named if named in ("bucket", "credentials", "full") else typed or named or "other"
+
+
+def _typed_kind(error: BaseException) -> Kind | None:
+    if isinstance(error, OSError) and (kind := kind_of_os_error(error)) != "other":
+        return kind
+    if getattr(error, "retryable", False):  # google-auth's word for it.
+        return "unavailable"
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's.
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:  # requests' and Azure's, or aiohttp's.
+        status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    by_class = (_KIND_OF_CLASS.get(base.__name__) for base in type(error).__mro__)
+    return (_KIND_OF_STATUS.get(status) if isinstance(status, int) else None) or next(
+        filter(None, by_class), None
+    )
 
 
 def with_retries(
@@ -55,7 +99,7 @@ def with_retries(
 ) -> _T:
     """Backs off with jitter, for `patience_s` from the first failure."""
     if patience_s is None:
-        patience_s = seconds_from_environment(RETRY_VARIABLE, DEFAULT_RETRY_S)
+        patience_s = finite_seconds_from_env(RETRY_VARIABLE, DEFAULT_RETRY_S)
     delay_s, since = FIRST_DELAY_S, None
     while True:
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 import numbers
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 from trialhead._model.capture import capture, check_depth, is_numeric_array, is_plain, short_repr
 from trialhead._model.layout import object_path
 from trialhead._model.values import SCALARS, Array, Opaque, Values
+from trialhead._worker.frameworks import framework_of
 
 MAX_OBJECT_BYTES = 1 << 30
 MAX_INLINE_NUMBERS = 1000  # A larger array or list gets a file of its own.
@@ -80,8 +80,8 @@ def plain_number(value: Any) -> Any:
     """The number in a one-element array of any library, a `Decimal` or a `Fraction`. Or else the value."""
     if type(value) in SCALARS or isinstance(value, (dict, list, tuple, enum.Enum)):
         return value
-    if _is_torch_tensor(value):  # An error of its device must not pass for "no number".
-        return value.detach().item() if value.numel() == 1 else value
+    if framework := framework_of(value):  # An error of its device must not pass for "no number".
+        return framework.to_number(value)
     with suppress(Exception):  # A user's object may raise anything, and is then kept as an object.
         item = value
         if hasattr(item, "shape"):
@@ -101,14 +101,9 @@ def plain_number(value: Any) -> Any:
     return value
 
 
-def _is_torch_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and isinstance(value, torch.Tensor))
-
-
 def _without_tensor(value: Any) -> Any:
     """A number if it is one, and a NumPy array for any other torch tensor."""
-    if not _is_torch_tensor(plain := plain_number(value)):
+    if not framework_of(plain := plain_number(value)):
         return plain
     is_narrow_float = plain.is_floating_point() and plain.element_size() < 4  # NumPy lacks bfloat16.
     try:

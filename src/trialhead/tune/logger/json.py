@@ -2,9 +2,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from trialhead._exporters.files import write_to
+from trialhead._exporters.job_files import write_params_pickle
 from trialhead._exporters.rows import JsonLines, write_params_json
-from trialhead._journal.objects import try_pickle
 from trialhead.tune.logger.logger import FileLoggerCallback, as_values, fetch_earlier, first_redone_iteration
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ class JsonLoggerCallback(FileLoggerCallback):
         """
         hidden = trial._run.objects.hide(config)
         write_params_json(trial.local_path, as_values(hidden))
-        if (pickled := try_pickle(hidden)) and not trial._run.objects.secrets.occur_in(pickled):
-            write_to(f"{trial.local_path}/params.pkl", pickled)
+        write_params_pickle(trial._run.objects, trial.local_path, hidden)
 
     def _open(self, trial: Trial) -> JsonLines:
         lines = JsonLines(trial.local_path)
