@@ -21,12 +21,12 @@ class GRPO:
     """Group Relative Policy Optimization (Shao et al. 2024, arXiv:2402.03300).
 
     Args:
-        learning_rate: AdamW's, which is constant after the warm-up.
-        steps: Each samples a batch of groups, and then updates on it.
+        learning_rate: AdamW's learning rate, which is constant after the warm-up.
+        steps: The number of steps. Each samples a batch of groups, and then updates on it.
         prompts_per_step: The number of groups in a batch.
         samples_per_prompt: The episodes in a group, which are compared with each other. At least 2.
         max_new_tokens: The longest reply in each turn.
-        temperature: Of the sampling.
+        temperature: The temperature at which replies are sampled.
         stop: Strings that end a turn, as the model's end tokens do.
         kl_coef: The weight of the KL divergence from the starting model.
         clip_low: The probability ratio is clipped to [1 - clip_low, 1 + clip_high].
@@ -37,7 +37,7 @@ class GRPO:
         prompts_per_minibatch: One optimiser step is taken for each. By default, the whole batch.
         epochs: Passes over each batch.
         mask_truncated: Leaves replies that were cut off out of the loss. They still count in their group.
-        weight_decay: AdamW's.
+        weight_decay: AdamW's weight decay.
         max_grad_norm: Gradients are clipped to this norm.
         warmup_steps: The learning rate rises linearly over so many steps.
     """
@@ -132,11 +132,11 @@ class DAPO(GRPO):
     It also takes the arguments of `GRPO`, with `kl_coef=0`, `clip_high=0.28` and `dual_clip=10` as defaults.
 
     Args:
-        mask_truncated: On by default. Both defaults are off where `max_new_tokens` is under 32.
+        mask_truncated: As in `GRPO`. By default on, unless `max_new_tokens` is under 32.
         max_sample_batches: Groups with equal rewards are discarded. A step samples up to this many batches to
             replace them, and then trains on what it has.
         overlong_tokens: A penalty rises from 0 to 1 over the last so many allowed tokens. By default a
-            quarter of them.
+            quarter of them, or none if `max_new_tokens` is under 32.
     """
 
     kl_coef: float = 0.0

@@ -61,8 +61,7 @@ def report(
         checkpoint_dir_name: The folder in the run. A checkpoint that has the name already is moved aside.
         checkpoint_upload_mode: ASYNC copies in the background. NO_UPLOAD registers a folder of the run.
         delete_local_checkpoint_after_upload: On by default for ASYNC. Never touches anything in the run.
-        checkpoint_upload_fn: Takes the checkpoint and a name, stores it in the run, and returns the stored
-            one.
+        checkpoint_upload_fn: Takes the checkpoint and a name, stores it in the run, and returns that copy.
         validation: Runs the trainer's `ValidationConfig` on this checkpoint.
 
     Example:

@@ -44,8 +44,7 @@ class Callback:
         Args:
             stop: The `stop` of the `RunConfig`.
             num_samples: The `num_samples` of the `TuneConfig`.
-            total_num_samples: The number of trials that are planned, grids included, or None if there is no
-                end.
+            total_num_samples: How many trials are planned, grids included, or None if there is no end.
         """
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:

@@ -72,20 +72,20 @@ class _OnWorkers:
         return {"num_replicas": context.get_world_size(), "rank": context.get_world_rank()}
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        """Lightning's sampler repeats rows to make the ranks' shares equal, which would falsify scores."""
+        """Splits an evaluation's rows without Lightning's padding, which would falsify scores."""
         is_lightnings, self._is_splitting = self._is_splitting, False
         if is_lightnings and self._is_scoring and (unsplit := _without_padding(dataloader)) is not None:
             dataloader, self._is_uneven = with_shared_sampler(unsplit), True
         return super().process_dataloader(dataloader)  # type: ignore[misc]
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Lightning rounds down the mean of the ranks' row counts, and then divides a synced score by it."""
+        """Averages integers as floats. Lightning would round down a row count that it divides by."""
         if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point() and not tensor.is_complex():
             tensor = tensor.float() if str(reduce_op).lower() in ("mean", "avg") else tensor
         return super().reduce(tensor, group, reduce_op)  # type: ignore[misc]
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        """It needs equal shapes, so a rank that lacks a row repeats its last, as Lightning's sampler does."""
+        """Gathers tensors of uneven batches: a rank that lacks a row repeats its last."""
         gather = super().all_gather  # type: ignore[misc]
         if self._is_uneven and tensor.ndim:
             most = int(gather(torch.tensor(len(tensor), device=tensor.device), group).max())

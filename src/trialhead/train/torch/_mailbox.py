@@ -45,7 +45,7 @@ class Mailbox:
             _publishers[0][0].start()
 
     def announce(self, place: int, epoch: int | None) -> int:
-        """Rank 0 begins a pass. Its number is counted in the store, so that no copy uses it again."""
+        """Tells the other ranks that rank 0 begins a pass, and returns that pass's number."""
         number = _count(f"{self._name}/passes")
         _store().set(f"{self._name}/{number}", pickle.dumps((place, _collective_calls(), epoch)))
         return number
@@ -127,7 +127,7 @@ def waiting_for_readers(rank: int) -> Iterator[None]:
 
 
 def _publish(store: Any, stop: threading.Event) -> None:
-    """On a thread, since it matters most while rank 0 is blocked in a collective call."""
+    """Keeps rank 0's count of collective calls in the store, also while rank 0 is blocked in one."""
     told = None
     with contextlib.suppress(RuntimeError):  # The store has closed.
         while not stop.wait(0.05):
@@ -137,7 +137,7 @@ def _publish(store: Any, stop: threading.Event) -> None:
 
 
 def _collective_calls() -> int:
-    """Those that this rank has begun, torch's and ours."""
+    """How many collective calls this rank has begun, torch's and ours."""
     active = session.current()
     group: Any = dist.group.WORLD
     calls = active.collective_calls if active else 0

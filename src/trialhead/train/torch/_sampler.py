@@ -179,7 +179,7 @@ class _Share:
         return active_session("torch.prepare_data_loader")
 
     def begin_pass(self) -> _Pass:
-        """A look at one batch, which a rank may take alone, leaves its epoch to the loop that follows."""
+        """Starts a pass. After a look at one batch, which a rank may take alone, it keeps that epoch."""
         last = self._last
 
         def begin(new: _Pass) -> Iterator[Any]:
@@ -233,7 +233,7 @@ class _Share:
                 return
 
     def _check_same_rows(self, drawn: list[Step], given: list[Batch]) -> None:
-        """Only rank 0's rows would be read if the samplers had split the rows already."""
+        """Detects samplers that split the rows by rank already, of which only rank 0's would be read."""
         sampler, self._unchecked = self._unchecked, None
         if sampler is None or not self._rows:
             return

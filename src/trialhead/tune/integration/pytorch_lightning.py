@@ -62,7 +62,7 @@ class TuneReportCheckpointCallback(ScoreTracker):
             self._on_sigterm = signal.getsignal(signal.SIGTERM)
 
     def _take_sigterm_back(self) -> None:
-        """Lightning's handler ends the trial at the next batch, before it can store a checkpoint."""
+        """Puts our SIGTERM handler back. Lightning's ends the trial before it can store a checkpoint."""
         handler, self._on_sigterm = self._on_sigterm, None
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

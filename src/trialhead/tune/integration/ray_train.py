@@ -35,7 +35,7 @@ class TuneReportCallback(UserCallback):
             trial.link.tell(Redo(reports))
 
     def _after_resume(self, run_context: TrainRunContext, earlier: Iterable[_EarlierReport]) -> None:
-        """The trial has started again and its trainer has not, so the trial's rows are reported again."""
+        """Reports again the rows that a retry of the trial dropped, and that its trainer won't redo."""
         trial = session.current()
         since = trial.launch.resume.rows_dropped_after if trial else None
         if trial is None or since is None or run_context.run_id in trial.runs_passed_on:

@@ -37,21 +37,20 @@ class BayesOptSearch(ModelSearch):
     """Plain Bayesian optimisation. It needs no other package, and also takes log, integer and choice domains.
 
     Args:
-        space: A dict of `(low, high)` pairs or domains, where "a/b" is a nested key. Defaults to
-            `param_space`.
+        space: Leave it out to search `param_space`. Or `(low, high)` pairs or domains, by keys such as "a/b".
         metric: The result key to optimise. Defaults to the run's.
         mode: "min" or "max". Defaults to the run's.
         points_to_evaluate: Configs to try first.
-        utility_kwargs: `kind` is "ucb", "ei" or "poi". `kappa` weighs uncertainty in "ucb". `xi` is the
-            least gain, in the metric's units, that counts in the other two.
+        utility_kwargs: `kind` is "ucb", "ei" or "poi". `kappa` weighs uncertainty in "ucb". `xi` is the least
+            gain, in the metric's units, that counts in the other two.
         random_state: The seed. If it is not given, `TuneConfig(seed=)` takes the place of 42.
         random_search_steps: How many results to gather before the model takes over.
         verbose: Above 0, each suggestion is logged at INFO on "trialhead.search".
         patience: The search ends rather than run one config more often than this. None sets no limit.
         skip_duplicate: Pass over configs that were tried, and end the search when no other is left.
         analysis: An earlier run to learn from: a `ResultGrid`, an `ExperimentAnalysis` or a path.
-        repeat_float_precision: Two floats are the same if they agree to this many decimals, measured as
-            a share of their range, so that tiny learning rates stay distinct.
+        repeat_float_precision: Two floats are the same if they agree to this many decimals, measured as a
+            share of their range, so that tiny learning rates stay distinct.
     """
 
     def __init__(
