@@ -6,6 +6,7 @@ import copy
 import logging
 import os
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trialhead._checkpoints import Checkpoint, checkpoint_at
@@ -14,9 +15,9 @@ from trialhead._core.score import NAN, rank_of
 from trialhead._core.state import Attempt, Job, StoredCheckpoint
 from trialhead._history import frames
 from trialhead._history.errors import error_of, final_failure
-from trialhead._history.history import History, open_run
+from trialhead._history.history import History
 from trialhead._history.ranking import check_mode, name_the_keys
-from trialhead._history.sweeps import read_each_sweep
+from trialhead._history.reader import open_run, read_each_sweep
 from trialhead._model.errors import NotARunError
 from trialhead._model.layout import sweep_address
 from trialhead._model.provenance import Provenance
@@ -36,7 +37,19 @@ _FIELDS = (
 
 
 class Result:
-    """The outcome of a trial or a training run. Each field is worked out when it is first read."""
+    """The outcome of a trial or a training run.
+
+    `fit()` and `Result.from_path` make these, and each field is then loaded when it is first read.
+
+    Args:
+        metrics: The last report.
+        checkpoint: The latest checkpoint.
+        error: Why it failed, if it did.
+        path: Its folder.
+        metrics_dataframe: One row for each report.
+        best_checkpoints: The kept checkpoints, each with its metrics.
+        return_value: What the training loop returned on rank 0.
+    """
 
     _checkpoint_cls: type[Checkpoint] = Checkpoint
     _delimiter = "/"
@@ -72,29 +85,32 @@ class Result:
     ) -> _R:
         """Reads back a trial from its folder, or a training run from `storage_path/name`.
 
-        Stored objects appear as stand-ins. With `trust` they are unpickled, which may run any code.
+        Args:
+            path: The folder, or its URI.
+            storage_filesystem: A PyArrow filesystem on which to find `path`.
+            trust: Whether to unpickle stored objects, which may run any code. Otherwise they are stand-ins.
         """
         try:
             run = open_run(path, storage_filesystem, trust=trust)
         except NotARunError as not_a_run:
             return cls._of(*_find_trial(os.fspath(path), storage_filesystem, trust, not_a_run))
-        if run.state.kind != "train" or not run.state.jobs:
+        if run.state.kind != "train" or not run.all_jobs:
             raise ValueError(
                 f"{os.fspath(path)} is a whole run, not one result. Give a trial's folder, or read all "
                 "the trials with tune.ResultGrid(tune.ExperimentAnalysis(path))."
             )
-        return cls._of(run, next(iter(run.state.jobs.values())))
+        return cls._of(run, run.all_jobs[0])
 
     @cached_property
     def metrics(self) -> dict[str, Any] | None:
         """The last report, nested as it was given."""
         state, job = self._run.state, self._job
-        if not job.rows:
+        if job.last is None:
             return None if state.kind == "train" else {"trial_id": job.id, "config": self.config}
         last = last_result_of(state, job)
-        saved = job.rows[-1].report.checkpoint
-        if saved is not None and state.checkpoints[saved].validation == "validated":
-            last.update(state.checkpoints[saved].validation_values)
+        saved = job.last.report.checkpoint
+        if saved is not None and self._run.every_checkpoint[saved].validation == "validated":
+            last.update(self._run.every_checkpoint[saved].validation_values)
         return dict(self._run.objects.revive(last))
 
     @cached_property
@@ -104,7 +120,7 @@ class Result:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        """The latest one."""
+        """The latest checkpoint, or None if it has none."""
         kept = self._job.checkpoints
         return self._handles[kept[-1]] if kept else None
 
@@ -112,7 +128,7 @@ class Result:
     def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:
         """The kept checkpoints with their metrics, worst first. Without a score, oldest first."""
         state = self._run.state
-        kept = [state.checkpoints[number] for number in self._job.checkpoints]
+        kept = [self._run.every_checkpoint[number] for number in self._job.checkpoints]
         pairs = [(self._handles[stored.id], self._metrics_at(stored)) for stored in kept]
         if (objective := state.spec.retention.score) is not None:
             pairs.sort(key=lambda pair: self._rank(pair[1], objective))
@@ -131,6 +147,7 @@ class Result:
 
     @cached_property
     def filesystem(self) -> Any:
+        """The PyArrow filesystem that holds `path`."""
         return self._run.storage.filesystem
 
     @cached_property
@@ -161,7 +178,7 @@ class Result:
     @cached_property
     def metrics_dataframe(self) -> DataFrame | None:
         """One row for each report, with flattened keys. A step that was redone appears once."""
-        frame, rows = frames.history(self._run, self._job), self._job.rows
+        frame, rows = frames.history(self._run, self._job), self._run.rows(self._job)
         configs = {id(row.config): row.config for row in rows}
         if self._run.state.kind == "train" and len(configs) > 1:  # Tune's rows have their configs anyway.
             flat = {number: frames.flat(self._run, {"config": it}) for number, it in configs.items()}
@@ -177,7 +194,15 @@ class Result:
         return frames.history_by_rank(self._run, self._job)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
-        """The kept checkpoint with the best value of `metric`, which may be nested, as in "eval/acc"."""
+        """Returns the kept checkpoint with the best value of a metric.
+
+        Args:
+            metric: The metric's name. A nested one is written as "eval/acc".
+            mode: "min" or "max".
+
+        Raises:
+            RuntimeError: If no checkpoint has a number for the metric.
+        """
         objective = Objective(metric, check_mode(mode))
         if not self.best_checkpoints:
             raise RuntimeError(f"{self.path} has no checkpoint. Pass one to report(..., checkpoint=...).")
@@ -191,11 +216,15 @@ class Result:
         return checkpoint
 
     def get_checkpoint_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The config that made one of `best_checkpoints`. After a resume it may differ from `config`."""
+        """Returns the config that made a checkpoint. After a resume it may differ from `config`.
+
+        Args:
+            checkpoint: One of `best_checkpoints`.
+        """
         self._require_run("get_checkpoint_config(...)")
         for number, handle in self._handles.items():
             if handle.path == checkpoint.path:
-                row = self._run.state.checkpoints[number].row
+                row = self._run.every_checkpoint[number].row
                 return dict(self._run.objects.revive(row.config if row else self._job.config))
         raise ValueError(f"{checkpoint} is not a checkpoint of {self.path}. Give one of best_checkpoints.")
 
@@ -210,7 +239,7 @@ class Result:
     @property
     def _attempt(self) -> Attempt | None:
         """The one that made `metrics`, or else the latest."""
-        return self._job.rows[-1].attempt if self._job.rows else next(reversed(self._job.attempts), None)
+        return self._job.last.attempt if self._job.last else next(reversed(self._job.attempts), None)
 
     def _require_run(self, call: str) -> None:
         if "_run" not in vars(self):
@@ -221,13 +250,13 @@ class Result:
     @cached_property
     def _handles(self) -> dict[int, Checkpoint]:
         """One object for each checkpoint, because checkpoints compare by identity."""
-        storage, stored = self._run.storage, self._run.state.checkpoints
+        storage, stored = self._run.storage, self._run.every_checkpoint
         return {
             n: checkpoint_at(storage, stored[n].path, self._checkpoint_cls) for n in self._job.checkpoints
         }
 
     def _metrics_at(self, stored: StoredCheckpoint) -> dict[str, Any]:
-        return dict(self._run.objects.revive(checkpoint_result(self._run.state, stored)))
+        return dict(self._run.objects.revive(checkpoint_result(self._run.state, self._job, stored)))
 
     def _rank(self, metrics: dict[str, Any], objective: Objective) -> tuple[int, float]:
         return rank_of(lookup(metrics, objective.metric, self._delimiter), objective)
@@ -235,8 +264,8 @@ class Result:
     def _warn_if_a_better_is_gone(self, best: tuple[int, float], objective: Objective) -> None:
         """Retention may have gone by age, by another metric, or by the other mode."""
         state = self._run.state
-        gone = (it for it in state.checkpoints.values() if it.job == self._job.id and it.reason and it.row)
-        ranks = ((self._rank(checkpoint_result(state, it), objective), it) for it in gone)
+        gone = (it for it in self._run.checkpoints_of(self._job) if it.reason and it.row)
+        ranks = ((self._rank(checkpoint_result(state, self._job, it), objective), it) for it in gone)
         rank, better = max(ranks, key=lambda pair: pair[0], default=(best, None))
         if better and rank > best:
             logging.getLogger("trialhead.checkpoints").warning(
@@ -248,9 +277,9 @@ class Result:
         """A pickled result stands alone, without the rest of its run and without its secrets."""
         source = self
         if "_run" in vars(self) and self._run.objects.secrets:
-            hiding = copy.copy(self._run.objects)
-            hiding.reveals = False
-            view = History(self._run.state, self._run.storage, hiding, driver_alive=self._run.driver_alive)
+            view = copy.copy(self._run)
+            view.objects = copy.copy(view.objects)
+            view.objects.reveals = False
             source = self._of(view, self._job, self._checkpoint_cls)
         return {name: getattr(source, name) for name in (*_FIELDS, "_delimiter")}
 
@@ -283,10 +312,10 @@ def _find_trial(path: str, filesystem: Any, trust: bool, not_a_run: NotARunError
             continue
         folder = path[len(parent) + 1 :]
         if folder in run.state.earlier_folders:
-            for number, state in enumerate(read_each_sweep(run.storage), 1):
-                if any(job.folder == folder for job in state.jobs.values()):
+            for number, sweep in enumerate(read_each_sweep(run.storage), 1):
+                if any(job.folder == folder for job in sweep.all_jobs):
                     run = open_run(sweep_address(parent, number), filesystem, trust=trust)
-        for job in run.state.jobs.values():
+        for job in chain(run.all_jobs.where("id", folder.__contains__), run.all_jobs):  # The likeliest first.
             if job.folder == folder:
                 return run, job
         raise ValueError(f"The run {parent} has no trial in a folder named {folder!r}.") from None

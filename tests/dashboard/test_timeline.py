@@ -8,12 +8,13 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
+from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
 import trialhead
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import report_saved, sweep
 from trialhead import train, tune
-from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 
 def lanes_of(command, run):

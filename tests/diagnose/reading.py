@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from trialhead._core import fold
+from tests.support.scripted_run import history_of
 from trialhead._diagnose import Facts, diagnose
 from trialhead._history import open_run
 from trialhead._journal import read_journal
@@ -54,7 +54,7 @@ def slowed(folder, factor):
         if hasattr(event, "step_s"):
             uploads = tuple(seconds * factor for seconds in event.upload_s)
             events[at] = replace(event, step_s=event.step_s * factor, upload_s=uploads)
-    return diagnose(fold.replay(events), Facts(outcome="finished"), time.time())
+    return diagnose(history_of(events), Facts(outcome="finished"), time.time())
 
 
 def command(capfd, *arguments):

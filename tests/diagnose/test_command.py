@@ -9,9 +9,9 @@ import pytest
 
 from tests.diagnose.reading import command, json_of
 from tests.support.gangs import fit
+from tests.support.scripted_run import history_of
 from tests.support.sweeps import report_saved, sweep
 from trialhead import train, tune
-from trialhead._core import fold
 from trialhead._core.recovery import events_after_a_kill
 from trialhead._diagnose import Facts, diagnose
 from trialhead._journal import read_journal
@@ -135,11 +135,11 @@ def test_a_journal_of_which_little_is_left_is_still_answered_for(run, tmp_path, 
 def test_every_moment_of_a_run_can_be_explained_live_or_after_a_kill(run):
     events = list(read_journal(open_storage(run)))
     for count in range(1, len(events) + 1):
-        state = fold.replay(events[:count])
-        assert "interrupted" not in {it.code for it in diagnose(state, Facts(), events[-1].t + 3600)}
-        for event in events_after_a_kill(state):
-            fold.apply(state, event)
-        assert "interrupted" in {it.code for it in diagnose(state, Facts(outcome="interrupted"), 0.0)}
+        run = history_of(events[:count])
+        assert "interrupted" not in {it.code for it in diagnose(run, Facts(), events[-1].t + 3600)}
+        for event in events_after_a_kill(run.state):
+            run.apply(event)
+        assert "interrupted" in {it.code for it in diagnose(run, Facts(outcome="interrupted"), 0.0)}
 
 
 def test_training_that_failed_is_not_called_finished(tmp_path, capfd):

@@ -55,7 +55,7 @@ def test_a_short_run_imports_only_the_rules_that_could_speak(tmp_path):
         for verbose in (0, 1):
             sweep(sys.argv[1], lambda config: {"x": 1}, name=f"run{verbose}", verbose=verbose)
             print("imported:", "trialhead._diagnose" in sys.modules)
-        print("rules:", [name for name in sys.modules if ".diagnose.rules." in name])
+        print("rules:", [name for name in sys.modules if "._diagnose.rules." in name])
     """
     # On a slow machine no run is short, so its clock is stopped.
     output = run_script(tmp_path, "\n        time.time = lambda now=time.time(): now" + source, tmp_path)
@@ -112,7 +112,7 @@ def test_a_wait_with_nothing_running_becomes_a_warning_with_the_autoscalers_word
         ev.JobWaiting, job.id, Wait("autoscaler", "a node with 1 GPU; its launch failed: quota exceeded")
     )
     soon, later = (
-        the(diagnose(run.state, Facts(), time.time() + s), "waiting-for-resources") for s in (0, 600)
+        the(diagnose(run.view, Facts(), time.time() + s), "waiting-for-resources") for s in (0, 600)
     )
     assert (soon.severity, later.severity) == ("info", "warning")
     says(

@@ -28,7 +28,7 @@ def scripted(folder, space=None, metric="loss"):
 
 
 def findings_of(run):
-    return diagnose(run.state, Facts(outcome="finished"), time.time())
+    return diagnose(run.view, Facts(outcome="finished"), time.time())
 
 
 def test_a_rule_that_fails_is_named_and_hides_no_other(tmp_path, monkeypatch):

@@ -12,8 +12,7 @@ from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun
 from tests.support.sweeps import events_of, report_saved, sweep
 from trialhead import train, tune
-from trialhead._diagnose import Facts, diagnose
-from trialhead._diagnose.gather import gather
+from trialhead._diagnose import Facts, diagnose, gather
 from trialhead._history import open_run
 from trialhead._model import events as ev
 
@@ -170,7 +169,7 @@ def test_a_trial_that_has_gone_quiet_is_pointed_out_while_it_runs(tmp_path):
     class Look(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
             run = open_run(tmp_path / "run")
-            seen.append([codes(diagnose(run.state, gather(run), time.time() + later)) for later in (1, 3600)])
+            seen.append([codes(diagnose(run, gather(run), time.time() + later)) for later in (1, 3600)])
 
     sweep(
         tmp_path, lambda config: [tune.report({}) for _ in range(6)] and None, callbacks=[Look()], verbose=0
@@ -298,5 +297,5 @@ def test_imports_that_only_the_first_workers_wait_for_are_no_reason_to(tmp_path,
         ready_at = attempt.started_at + (4 if index < 8 else later_start_s)
         attempt.workers[0], attempt.ended_at = replace(attempt.workers[0], t=ready_at), ready_at + 0.1
     run.state.drivers[0].last_event_at += 30
-    findings = diagnose(run.state, Facts(outcome="finished"), time.time())
+    findings = diagnose(run.view, Facts(outcome="finished"), time.time())
     assert bool(slow_starts(findings)) == is_named

@@ -92,8 +92,10 @@ class Experiment:
         run = self.check()
         trials = self.settings["trials"] if self.settings["kind"] == "tune" else 1
         steps = list(range(1, self.settings["steps"] + 1))
-        assert [[row.report.metrics["step"] for row in job.rows] for job in run.jobs()] == [steps] * trials
-        assert [[row.report.iteration for row in job.rows] for job in run.jobs()] == [steps] * trials
+        assert [[row.report.metrics["step"] for row in run.rows(job)] for job in run.jobs()] == [
+            steps
+        ] * trials
+        assert [[row.report.iteration for row in run.rows(job)] for job in run.jobs()] == [steps] * trials
         assert {job.status for job in run.jobs()} == {"TERMINATED"}
         self._check_nothing_is_left_over(run)
         return self.output(driver)

@@ -76,7 +76,7 @@ def test_a_damaged_journal_stops_a_restore_until_the_user_accepts_it(tmp_path, h
         assert accepted.wait(PATIENCE_S) == 0, experiment.output(accepted)
         assert "the rest is kept in" in experiment.output(accepted)
         assert {file: file.stat().st_ino for file in saved} == saved  # None was deleted or written again.
-    assert [len(job.rows) for job in open_run(experiment.uri).jobs()] == [5, 5]
+    assert [job.row_count for job in open_run(experiment.uri).jobs()] == [5, 5]
 
 
 def test_a_second_driver_is_refused_and_one_that_slept_past_its_lease_does_no_harm(tmp_path, storage):

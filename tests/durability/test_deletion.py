@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 import pytest
+from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from trialhead import train
 from trialhead._checkpoints import removal
 from trialhead._driver import ledger
 from trialhead._history import open_run
 from trialhead._history.ledger import check_checkpoints
-from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 
 def fit(loop, storage, name="run", keep=None, workers=1, retries=0, **options):

@@ -15,8 +15,9 @@ from trialhead._storage import StorageError
 
 
 def fit(loop, storage, workers=1, retries=0, filesystem=None):
-    from trialhead import train
     from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    from trialhead import train
 
     run_config = train.RunConfig(
         name="run",

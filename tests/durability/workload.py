@@ -89,8 +89,9 @@ def sweep(settings):
 
 
 def training(settings):
-    from trialhead import train
     from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    from trialhead import train
 
     DataParallelTrainer(
         lambda: work(settings, train, 0, train.get_context().get_world_rank(), 2),

@@ -10,11 +10,11 @@ import pandas as pd
 import pexpect
 import pyarrow.parquet
 from pyarrow import fs
+from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import trialhead
 from trialhead import train, tune
 from trialhead._cli.app import app, run
-from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 TRIALHEAD = str(Path(sys.executable).with_name("trialhead"))
 

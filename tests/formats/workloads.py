@@ -7,8 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from trialhead import train, tune
 from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from trialhead import train, tune
 
 API_KEY = "sk-not-a-real-key-123"
 

@@ -1,5 +1,4 @@
 import pytest
-
 from trialhead.air.integrations.comet import CometLoggerCallback
 from trialhead.tune.logger.aim import AimLoggerCallback
 

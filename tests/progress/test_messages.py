@@ -126,7 +126,7 @@ def test_users_text_stays_text(watch, capsys):
     run.report(job, {hostile: 1, "text": hostile})
     run.emit(ev.Noted, "info", Reason("note", hostile))
     run.fail(job, failure_of(ValueError(hostile)))
-    html = table_html(Framer(run.state, 0).frame(1, 5).table)
+    html = table_html(Framer(run.view, 0).frame(1, 5).table)
     text = closing(run, progress, capsys)
     assert "\x1b" not in text and "\x9b" not in text and r"\x1b[2J<b>" in text
     assert "<b>" not in html and "&lt;b&gt;" in html
@@ -149,7 +149,7 @@ def test_time_left_follows_the_pace_or_the_budget(tmp_path):
     for budget, left in ((None, "about 30 s left"), (15, "about 5 s left")):
         run = ScriptedRun(tmp_path, journal=False, planned_jobs=4, time_budget_s=budget)
         began = run.state.drivers[0].started.t
-        framer = Framer(run.state, began)
+        framer = Framer(run.view, began)
         run.trial({})
         assert left in framer.frame(began + 10, 0).clock
 
@@ -159,7 +159,7 @@ def test_a_frame_shows_the_running_and_the_best_of_many_trials(tmp_path):
     for x in range(500):
         run.trial({"x": x}, {"loss": abs(x - 250.25)})
     run.start(run.submit({"x": 500}))
-    table = Framer(run.state, 0).frame(time.time(), 4).table
+    table = Framer(run.view, 0).frame(time.time(), 4).table
     assert [row[2] for row in table.rows()] == ["x", "500", "250", "251", "249"]
     assert (table.looks[:2], table.hidden) == (["running", "best"], 497)
     assert table.within(20).rows()[0] == ("trial", "loss")
@@ -171,7 +171,7 @@ def test_failures_get_a_row_and_are_counted_among_those_that_are_done(tmp_path):
     for x in range(30):
         run.trial({"x": x}, {"loss": x})
     run.start(run.submit({"x": 30}))
-    frame = Framer(run.state, 0).frame(time.time(), 5)
+    frame = Framer(run.view, 0).frame(time.time(), 5)
     assert frame.counts == "31/40 done (1 failed), 1 running"
     assert frame.table.looks == ["running", "best", "finished", "finished", "failed"]
 

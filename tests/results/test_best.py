@@ -73,7 +73,7 @@ def test_all_readers_agree_on_an_awkward_run(tmp_path, capfd, seed):
     assert (f"in trial {winner}" if winner else "none.") in command(capfd, "status", tmp_path)[1]
     tune.CLIReporter(metric="loss", mode=mode, sort_by_metric=True).report(analysis.trials, True)
     assert (f"best trial: {winner}" in capfd.readouterr().out) == bool(winner)
-    assert winner not in {it.job for it, _ in retention.beyond_best_trials(run.state, run.view.jobs())}
+    assert winner not in {it.job for it, _ in retention.beyond_best_trials(run.view, run.view.jobs())}
     if winner:
         assert tune.ResultGrid(analysis).get_best_result().metrics["trial_id"] == winner
         records = PANELS["overview"](followed, {})["progress"]["records"]
@@ -97,7 +97,7 @@ def test_a_failed_trial_that_scored_better_is_named_and_does_not_win(tmp_path, c
 def test_a_trial_that_is_retried_after_failing_competes_again(tmp_path):
     run = ScriptedRun(tmp_path, "loss", journal=False)
     jobs = [play(run, {}, [1], fails=True), play(run, {}, [2])]
-    board = Leaderboard(run.state)
+    board = Leaderboard(run.view)
     assert (board.best(), board.failed_but_better()) == (jobs[1], jobs[0])
     run.emit(ev.JobReopened, jobs[0].id, Reason("restored", ""))
     board.update(jobs[:1])
@@ -156,7 +156,7 @@ def test_a_config_needs_most_of_its_repeats_to_win(tmp_path, rival, wins):
             run.trial({"kind": kind, INDEX: index}, {"loss": loss})
     assert tune.ResultGrid(run.view).get_best_result().config["kind"] == ("rival" if wins else "steady")
     mean = statistics.mean([0.1, 0.2] if wins else [0.3, 0.4, 0.2])
-    assert f"loss={mean:g}, the mean" in dict(facts_of(run.view, Leaderboard(run.state)))["Best"]
+    assert f"loss={mean:g}, the mean" in dict(facts_of(run.view, Leaderboard(run.view)))["Best"]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_no_table_shows_a_secret_that_the_best_config_has(tmp_path, capfd):
     settings = {"metric": "loss", "mode": "min", "progress_reporter": tune.CLIReporter()}
     results = sweep(tmp_path, lambda config: {"loss": config["x"]}, space, **settings)
 
-    analysis, best = results._experiment_analysis, results.get_best_result()
+    analysis, best = tune.ExperimentAnalysis._of(results._run), results.get_best_result()
     frames = (results.get_dataframe(), best.metrics_dataframe, analysis.results_df, analysis.best_dataframe)
     assert {str(frame["config/llm/api_key"].iloc[0]) for frame in frames} == {"<hidden>"}
     assert "4f9a81" not in "".join(capfd.readouterr())

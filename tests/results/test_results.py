@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead._core.score import best_job
 from trialhead._history import open_run
 from trialhead._history.leaderboard import Leaderboard
+from trialhead._history.ranking import best_job
 from trialhead._model import events as ev
 from trialhead._model.errors import NotARunError
 from trialhead._model.specs import Objective, Reason, Retention
@@ -208,7 +208,7 @@ _LOSSES = st.sampled_from([NAN, math.inf, -math.inf, None, "retry", 0, 1, 2.5, -
 def test_the_live_leaderboard_agrees_with_get_best_result(steps, mode):
     run = ScriptedRun("unused", "loss", mode, journal=False)
     jobs = [run.start(run.submit()) for _ in range(4)]
-    board = Leaderboard(run.state)
+    board = Leaderboard(run.view)
     for index, loss, look in steps:
         if loss == "retry":
             run.fail(jobs[index], failure_of(OSError()), retry=True)
@@ -217,4 +217,4 @@ def test_the_live_leaderboard_agrees_with_get_best_result(steps, mode):
             run.report(jobs[index], {"other": 1} if loss is None else {"loss": loss})
         if look:
             board.update(jobs)
-            assert board.best() is best_job(run.state, jobs, Objective("loss", mode))
+            assert board.best() is best_job(run.view, jobs, Objective("loss", mode))

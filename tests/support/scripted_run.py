@@ -2,7 +2,6 @@
 
 import time
 
-from trialhead._core import fold
 from trialhead._core.state import RunState
 from trialhead._history import History
 from trialhead._journal import JournalWriter
@@ -28,22 +27,31 @@ def failure_of(error, where="a.py:7", **fields):
     )
 
 
+def history_of(events):
+    """These events folded in memory, with no journal, cache or pages."""
+    storage = open_storage("unused")
+    run = History(RunState(), storage, Objects(storage))
+    for event in events:
+        run.apply(event)
+    return run
+
+
 class ScriptedRun:
     def __init__(self, where, metric=None, mode="min", kind="tune", journal=True, **spec):
         storage = where if isinstance(where, Storage) else open_storage(where)
         self.state = RunState()
-        self.view = History(self.state, storage, Objects(storage))
         self.observers = []
         self._journal = JournalWriter(storage) if journal else None
+        self.view = History(self.state, storage, Objects(storage), self._journal)
         if journal:
-            list(self._journal.history())
+            self.view.fold(self._journal.history())
         self._spec = RunSpec(objective=Objective(metric, mode) if metric else None, **spec)
         self.emit(ev.RunCreated, kind, "sweep", "0123", 0)
         self.start_driver()
 
     def emit(self, kind, *fields, **named):
         event = kind(time.time(), *fields, **named)
-        fold.apply(self.state, event)
+        self.view.apply(event)
         if self._journal:
             self._journal.append(event)
             self._journal.flush()
@@ -56,7 +64,7 @@ class ScriptedRun:
         self.emit(ev.DriverStarted, *facts)
 
     def submit(self, config=None, ranks=1, name=None):
-        job_id = f"abc_{len(self.state.jobs):05}"
+        job_id = f"abc_{self.state.jobs_made:05}"
         folder = "" if self.state.kind == "train" else f"objective_{job_id}"
         config = self.view.objects.capture(config or {})
         request = Request(({"CPU": 1.0},) * ranks)
@@ -72,15 +80,25 @@ class ScriptedRun:
             self.emit(ev.WorkerReady, job.id, rank, 100 + rank, "host", "127.0.0.1")
         return job
 
-    def report(self, job, metrics, checkpoint=False, other_ranks=()):
+    def report(self, job, metrics, checkpoint=False, other_ranks=(), replaces=0):
         iteration = job.live.start_iteration + job.live.reports + 1
-        number = len(self.state.checkpoints) if checkpoint else None
+        number = self.state.checkpoints_made if checkpoint else None
         if checkpoint:
             path = f"{job.folder}/checkpoint_{job.checkpoints_begun:06}".lstrip("/")
             self.emit(ev.CheckpointBegun, number, job.id, path)
             self.view.storage.write(f"{path}/step", b"%d" % iteration)
         metrics = self.view.objects.capture_facts(metrics)
-        self.emit(ev.Reported, job.id, iteration, metrics, 0.5, 0.5 * iteration, number, other_ranks)
+        self.emit(
+            ev.Reported,
+            job.id,
+            iteration,
+            metrics,
+            0.5,
+            0.5 * iteration,
+            number,
+            other_ranks,
+            replaces=replaces,
+        )
         if checkpoint:
             self.emit(ev.CheckpointCommitted, number, (StoredFile("step", 1),))
 
@@ -112,5 +130,7 @@ class ScriptedRun:
             self.emit(ev.DriverStopped, outcome, Reason(outcome, f"it was {outcome}"))
         self.view.objects.save()
         if self._journal:
+            if outcome:
+                self.view.driver_stopped()
             self._journal.close()
             self._journal = None

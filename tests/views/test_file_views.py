@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import csv_rows, json_rows, scalars, tensorboard_events, written
 from trialhead._exporters import FORMATS, FileViews, mirror
-from trialhead._history import History, logs
+from trialhead._history import logs
 from trialhead._journal.objects import Objects
 from trialhead._storage import open_storage
 
@@ -25,7 +25,7 @@ def watched(where, formats=FORMATS, log_to_file=None, **settings):
 
 
 def restore(run, log_to_file=None):
-    run.view = History(run.state, run.view.storage, Objects(run.view.storage))
+    run.view.objects = Objects(run.view.storage)
     run.start_driver()
     run.observers[:] = [FileViews(run.view, FORMATS, log_to_file)]
     return run.observers[0]
@@ -89,7 +89,7 @@ def test_files_equal_the_results_whatever_the_keys_batches_and_retries(steps):
                 run.report(job, {"x": 0} if step == "save" else step, checkpoint=step == "save")
         views.close()
 
-        expected = [row.report.metrics for row in job.rows]
+        expected = [row.report.metrics for row in run.view.rows(job)]
         assert json_rows(folder) == expected
         rows = csv_rows(folder) if Path(folder, "progress.csv").exists() else []
         filled = [{key: cell for key, cell in row.items() if cell} for row in rows]

@@ -30,7 +30,7 @@ def test_subclasses_choose_what_is_written_and_a_new_instance_replaces_redone_ro
         for logger in loggers:
             logger.on_trial_start(iteration=0, trials=[trial], trial=trial)
         for metrics in reports:
-            run.report(job, {**metrics, "secret": 7}, checkpoint=not job.rows)
+            run.report(job, {**metrics, "secret": 7}, checkpoint=not job.row_count)
             for logger in loggers:
                 logger.on_trial_result(iteration=0, trials=[trial], trial=trial, result=trial.last_result)
         return loggers

@@ -73,7 +73,7 @@ def _live_job(run: History, trial: str | None) -> Job:
     live = list(run.state.live.values())
     running = ", ".join(it.id for it in live[:MAX_NAMED]) + ", ..." * (len(live) > MAX_NAMED)
     if job is None and run.state.kind == "train":
-        job = next(iter(run.state.jobs.values()), None)
+        job = next(iter(run.all_jobs), None)
     if job is None:
         if len(live) == 1:
             return live[0]

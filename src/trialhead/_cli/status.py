@@ -31,7 +31,7 @@ def status(
     from trialhead._journal.errors import accepts_damage
 
     view = read_run(run, tolerant=True, from_ray=True)
-    board = Leaderboard(view.state)
+    board = Leaderboard(view)
     if json:
         print_json(_as_data(view, board))
     else:
@@ -136,13 +136,12 @@ def _table(run: History, board: Leaderboard, limit: int) -> Table | None:
     from trialhead._present import tables
     from trialhead._present.text import one_line
 
-    state = run.state
-    if state.kind == "train":
-        return next((tables.report_table(state, job, limit) for job in run.jobs() if job.rows), None)
-    jobs = tables.worth_showing(state, board, limit)
+    if run.kind == "train":
+        return next((tables.report_table(run, job, limit) for job in run.jobs().where("row_count")), None)
+    jobs = tables.worth_showing(run, board, limit)
     if not jobs:
         return None
-    table = tables.trial_table(state, jobs, board)
+    table = tables.trial_table(run, jobs, board)
     reasons = [one_line(str(job.reason or "").partition("\n")[0], 200) for job in jobs]
     seeds = [job.attempts[-1].seed if job.attempts else None for job in jobs]
     if limit > MAX_ROWS and any(seed is not None for seed in seeds):

@@ -18,8 +18,6 @@ def timeline(
     """Write a trace of waiting, start-up, user code, barriers and uploads, by slot and rank."""
     import json
 
-    from trialhead._diagnose.gather import gather
-    from trialhead._diagnose.timing import clock
     from trialhead._model.units import count_of
     from trialhead._present.text import one_line
     from trialhead._present.timeline import lanes_of, trace_events
@@ -27,8 +25,8 @@ def timeline(
     view = read_run(run, tolerant=True)
     for problem in view.unreadable:
         complain(f"The trace ends where the journal is damaged. {problem}")
-    lanes = lanes_of(view.state, clock(view.state, gather(view, check_storage=False), time.time()))
-    trace = {"traceEvents": list(trace_events(view.state, lanes)), "displayTimeUnit": "ms"}
+    lanes = lanes_of(view, view.clock(time.time()))
+    trace = {"traceEvents": list(trace_events(view, lanes)), "displayTimeUnit": "ms"}
     write_output(output, json.dumps(trace, separators=(",", ":")).encode())
     spans = count_of(sum(len(lane.spans) for lane in lanes), "span")
     print(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from trialhead._core.rows import metric_of
 from trialhead._core.state import Attempt, Driver, Job, Row, RunState, Status, StoredCheckpoint
 from trialhead._model import events as ev
 from trialhead._model.layout import sweep_address
@@ -28,13 +30,6 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.drivers[-1].last_event_at = event.t
     elif isinstance(event, ev.JobSubmitted):
         state.earlier_folders.add(event.folder)
-
-
-def replay(events: Iterable[ev.Event], only_sweep: int | None = None) -> RunState:
-    state = RunState(only_sweep=only_sweep)
-    for event in events:
-        apply(state, event)
-    return state
 
 
 def _on(kind: type[ev.Event]) -> Callable[[_Step], _Step]:
@@ -175,9 +170,12 @@ def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
         job.rewind_to = source.rows if source else 0
     else:
         # A clone keeps its own past, but not what it did since it took this checkpoint.
-        job.rewind_to = len(job.rows)
-        while job.rewind_to and job.rows[job.rewind_to - 1].attempt.resume_from == source.id:
-            job.rewind_to -= 1
+        job.rewind_to = job.row_count
+        for earlier in reversed(job.attempts):
+            if earlier.first_row is not None and earlier.first_row < job.rewind_to:
+                if earlier.resume_from != source.id:
+                    break
+                job.rewind_to = earlier.first_row
     job.attempts.append(job.live)
     job.reason = None
     state.live[job.id] = job
@@ -192,14 +190,41 @@ def _worker_ready(state: RunState, event: ev.WorkerReady) -> None:
 @_on(ev.Reported)
 def _reported(state: RunState, event: ev.Reported) -> None:
     job = state.jobs[event.job]
+    attempt = job.attempts[-1]
     if job.rewind_to is not None:
-        del job.rows[job.rewind_to :]
+        job.row_count = attempt.first_row = min(job.row_count, job.rewind_to)
         job.rewind_to = None
     if event.replaces:
-        del job.rows[-event.replaces :]
-    attempt = job.attempts[-1]
+        job.row_count = max(0, job.row_count - event.replaces)
+        attempt.first_row = min(job.row_count, attempt.first_row or 0)
     attempt.reports += 1
-    job.rows.append(Row(event, attempt, attempt.config))
+    job.last = Row(event, attempt)
+    if event.checkpoint is not None:
+        job.last.checkpoint_name = state.checkpoints[event.checkpoint].path.rpartition("/")[2]
+    _summarize(state, job, job.last)
+    job.row_count += 1
+
+
+def _summarize(state: RunState, job: Job, row: Row) -> None:
+    """Adds the row that will be number `job.row_count`."""
+    summary, report, place = job.summary, row.report, job.row_count
+    metric = state.spec.objective.metric if state.spec.objective else None
+    value = None if metric is None else metric_of(state, job, row, metric)
+    if isinstance(value, (int, float)):
+        summary.metric, summary.value, summary.value_row = metric, value, place
+    elif place == 0:
+        summary.metric, summary.value, summary.value_row = metric, None, -1
+    elif summary.metric != metric or summary.value_row >= place:  # A resume has dropped that row.
+        summary.metric = None
+    if place == 0:
+        summary.first_report_at = report.t
+    summary.step_s += report.step_s
+    if waits := report.barrier_s:
+        summary.step_s += waits[0]
+        summary.mean_barrier_s += sum(waits) / len(waits)
+        summary.barrier_s = [a + b for a, b in zip_longest(summary.barrier_s, waits, fillvalue=0.0)]
+    if report.upload_s:
+        summary.upload_s += max(report.upload_s)
 
 
 @_on(ev.RunLinked)
@@ -222,7 +247,7 @@ def _attempt_ended(state: RunState, event: ev.AttemptEnded) -> None:
     attempt.ended_at, attempt.failure = event.t, event.failure
     attempt.later_failures = event.later_failures
     attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
-    job.live = None
+    job.live, state.attempt_ended_at = None, event.t
     if event.returned is not None:
         job.returned = event.returned
 
@@ -234,7 +259,6 @@ def _job_requeued(state: RunState, event: ev.JobRequeued) -> None:
         job.failures[event.charged] = job.failures.get(event.charged, 0) + 1
     job.learned_memory = event.memory or job.learned_memory
     job.reason = event.reason
-    state.changes.append(event)
     _set_status(state, job, "PENDING", event.t)
     # Work that was begun goes before work that was not.
     state.pending = {job.id: job, **state.pending}
@@ -244,19 +268,18 @@ def _job_requeued(state: RunState, event: ev.JobRequeued) -> None:
 def _job_paused(state: RunState, event: ev.JobPaused) -> None:
     job = state.jobs[event.job]
     job.reason = event.reason
-    state.changes.append(event)
     _set_status(state, job, "PAUSED", event.t)
 
 
 @_on(ev.JobChanged)
 def _job_changed(state: RunState, event: ev.JobChanged) -> None:
     job = state.jobs[event.job]
-    state.changes.append(event)
     if event.config is not None:
         job.config = event.config
     if event.request is not None:
         job.request = event.request
     if event.resume_from is not None:
+        state.has_clones = True
         _set_resume_from(state, job, event.resume_from)
 
 
@@ -265,8 +288,8 @@ def _job_ended(state: RunState, event: ev.JobEnded) -> None:
     job = state.jobs[event.job]
     job.reason, job.ended_at, job.ended_from = event.reason, event.t, job.status
     job.cancelled, job.awaits_save = event.outcome == "cancelled", event.awaits_save
-    if event.at_report and job.rows:
-        job.rows[-1].done = True
+    if event.at_report and job.last:
+        job.last.done = True
     if event.outcome == "finished":
         _set_resume_from(state, job, _own_latest(job))  # It no longer needs a donor's checkpoint.
     _set_status(state, job, "ERROR" if event.outcome == "failed" else "TERMINATED", event.t)
@@ -280,7 +303,6 @@ def _job_reopened(state: RunState, event: ev.JobReopened) -> None:
     job.returned = None
     if event.from_scratch:
         _set_resume_from(state, job, None)
-    state.changes.append(event)
     _set_status(state, job, "PENDING", event.t)
 
 
@@ -294,7 +316,12 @@ def _checkpoint_begun(state: RunState, event: ev.CheckpointBegun) -> None:
     state.checkpoints[event.checkpoint] = StoredCheckpoint(
         event.checkpoint, event.job, event.path, event.t, event.by_user
     )
-    state.jobs[event.job].checkpoints_begun += 1
+    job = state.jobs[event.job]
+    job.checkpoint_span = (
+        job.checkpoint_span[0] if job.checkpoints_begun else event.checkpoint,
+        event.checkpoint + 1,
+    )
+    job.checkpoints_begun += 1
     state.checkpoints_made += 1
 
 
@@ -305,7 +332,9 @@ def _checkpoint_committed(state: RunState, event: ev.CheckpointCommitted) -> Non
     checkpoint.state, checkpoint.path = "present", event.path or checkpoint.path
     checkpoint.committed_at = checkpoint.last_seen_at = event.t
     checkpoint.files, checkpoint.size = event.files, sum(file.size for file in event.files)
-    checkpoint.row, checkpoint.rows = job.rows[-1] if job.rows else None, len(job.rows)
+    checkpoint.row, checkpoint.rows = job.last, job.row_count
+    if job.last and job.last.report.checkpoint == checkpoint.id:
+        job.last.checkpoint_name = checkpoint.path.rpartition("/")[2]
     if event.awaits_validation is not None:
         checkpoint.validation, checkpoint.validation_values = "pending", event.awaits_validation
     job.checkpoints.append(checkpoint.id)

@@ -16,6 +16,6 @@ def events_after_a_kill(state: RunState) -> list[ev.Event]:
     t = state.drivers[-1].last_event_at
     reason = Reason("interrupted", "the driver ended while it ran")
     ended: list[ev.Event] = [ev.AttemptEnded(t, job) for job in state.live]
-    running = [job for job in state.jobs.values() if job.status == "RUNNING"]
+    running = sorted((job for job in state.jobs.values() if job.status == "RUNNING"), key=lambda it: it.index)
     # Each goes to the front of the queue, so the oldest is requeued last.
     return ended + [ev.JobRequeued(t, job.id, reason) for job in reversed(running)]

@@ -3,71 +3,118 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from bisect import insort
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 from trialhead._core.rows import checkpoint_result, recent_numbers
-from trialhead._core.score import FINITE, config_key, rank_of, ranked, score
-from trialhead._core.state import Job, RunState, StoredCheckpoint
+from trialhead._core.score import FINITE, config_key, entry_of, rank_of, ranked, score
+from trialhead._core.state import Job, Records, RunState, StoredCheckpoint
 from trialhead._model.specs import Objective, Reason
 from trialhead._model.values import flatten, lookup
 
 Deletion = tuple[StoredCheckpoint, Reason]
+_Place = tuple[tuple[int, float], int, int]  # A checkpoint's rank, its age and its id. Greater is better.
 
 
-def is_pinned(state: RunState, checkpoint: StoredCheckpoint) -> bool:
-    """The latest, one that a job will resume from, or one that awaits validation."""
-    job = state.jobs[checkpoint.job]
-    return checkpoint.id in (job.checkpoints[-1], job.resume_from) or _is_needed(checkpoint)
+class KeptCheckpoints:
+    """Applies `num_to_keep` to one job.
+
+    It keeps the job's checkpoints in order, so that a new one costs the same however many are kept. Those
+    that have gone stay in its lists, and are passed over, until there are enough of them to start afresh.
+    """
+
+    def __init__(self, run: Records, job: Job) -> None:
+        self._run, self._job, self._spec = run, job, run.state.spec
+        by, objective = self._spec.retention.score, self._spec.objective
+        self._spared_orders = _orders(run.state)[1:]
+        if objective and not (by and by.metric == objective.metric):
+            self._spared_orders.append(objective)  # `best_checkpoint` goes by it.
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._ages: dict[int, int] = {}  # By id, in the order of their commits.
+        self._unvalidated: list[int] = []  # They have no score yet, so they take no place from one that has.
+        orders = (self._spec.retention.score, *self._spared_orders)
+        self._places: dict[Objective | None, list[_Place]] = {order: [] for order in orders}  # Worst first.
+        self._values: dict[Any, list[tuple[int, int, bool]]] = {}  # By metric: age, id, and if it is finite.
+        self._diverged: set[Any] = set()  # The metrics that have been NaN or infinite.
+
+    def surplus(self) -> list[Deletion]:
+        job, keep, by = self._job, self._spec.retention.num_to_keep, self._spec.retention.score
+        if keep is None or len(job.checkpoints) <= keep:
+            return []
+        self._catch_up()
+        excess = max(0, len(job.checkpoints) - len(self._unvalidated) - keep)
+        places = self._places[by]
+        while places and not self._present(places[0][-1]):
+            del places[0]
+        worst = islice(filter(None, (self._present(place[-1]) for place in places)), excess)
+        surplus = [
+            c for c in worst if c.id not in (job.checkpoints[-1], job.resume_from) and not _is_needed(c)
+        ]
+        spared = set(self._spared()) if surplus else ()
+        return [(c, self._reason(keep, c)) for c in surplus if c.id not in spared]
+
+    def _present(self, number: int) -> StoredCheckpoint | None:
+        state = self._run.state  # While it has the job, it has those that are present.
+        checkpoint = (state.checkpoints if self._job.id in state.jobs else self._run.every_checkpoint).get(
+            number
+        )
+        return checkpoint if checkpoint and checkpoint.state == "present" else None
+
+    def _catch_up(self) -> None:
+        if len(self._ages) > 2 * len(self._job.checkpoints) + 8:
+            self._start_afresh()
+        new = list(takewhile(lambda number: number not in self._ages, reversed(self._job.checkpoints)))[::-1]
+        for number in new:
+            self._ages[number] = len(self._ages)
+        waiting, self._unvalidated = [*self._unvalidated, *new], []
+        for checkpoint in filter(None, map(self._present, waiting)):
+            if checkpoint.validation == "pending":
+                self._unvalidated.append(checkpoint.id)
+            else:
+                self._add(checkpoint)
+
+    def _add(self, checkpoint: StoredCheckpoint) -> None:
+        state, age = self._run.state, self._ages[checkpoint.id]
+        for order, places in self._places.items():
+            rank = _rank(state, self._job, checkpoint, order) if order else (FINITE, 0.0)
+            insort(places, (rank, age, checkpoint.id))
+        numbers = recent_numbers(state, self._run.rows(self._job), checkpoint.rows)
+        for key, value in (numbers | flatten(checkpoint.metrics(), state.spec.delimiter)).items():
+            if isinstance(value, (int, float)):
+                insort(self._values.setdefault(key, []), (age, checkpoint.id, math.isfinite(value)))
+                if not math.isfinite(value):
+                    self._diverged.add(key)
+
+    def _spared(self) -> Iterator[int]:
+        # A folder that the user registered with nothing in it is no reason to delete the last real one.
+        newest_first = map(self._run.every_checkpoint.__getitem__, reversed(self._job.checkpoints))
+        yield from islice((c.id for c in newest_first if c.files or not c.by_user), 1)
+        for order in self._spared_orders:
+            best = next((place for place in reversed(self._places[order]) if self._present(place[-1])), None)
+            if best and best[0][0] == FINITE:
+                yield best[-1]
+        for key in self._diverged:  # If it still is, the last checkpoint from before that stays.
+            values = self._values[key]
+            if not next((finite for _, n, finite in reversed(values) if self._present(n)), True):
+                yield from islice((n for _, n, finite in reversed(values) if finite and self._present(n)), 1)
+
+    def _reason(self, keep: int, checkpoint: StoredCheckpoint) -> Reason:
+        facts: dict[str, object] = {"num_to_keep": keep}
+        if (by := self._spec.retention.score) is None:
+            return Reason("num_to_keep", f"num_to_keep={keep}: it is not among the {keep} newest", facts)
+        value = _value(self._run.state, self._job, checkpoint, by)
+        facts |= {"metric": by.metric, "mode": by.mode, "score": value}
+        scored = f"it has no {by.metric} and" if value is None else f"its {by.metric} of {value:g}"
+        best = ("highest" if by.mode == "max" else "lowest") + " that are finite" * math.isinf(value or 0)
+        return Reason("num_to_keep", f"num_to_keep={keep}: {scored} is not among the {keep} {best}", facts)
 
 
 def _is_needed(checkpoint: StoredCheckpoint) -> bool:
     return checkpoint.borrowers > 0 or checkpoint.validation == "pending"
-
-
-def beyond_num_to_keep(state: RunState, job: Job) -> list[Deletion]:
-    keep, by = state.spec.retention.num_to_keep, state.spec.retention.score
-    if keep is None or len(job.checkpoints) <= keep:
-        return []
-    # One that awaits validation has no score yet, so it takes no place from one that has.
-    oldest_first = [c for c in _present(state, job) if c.validation != "pending"]
-    worst_first = sorted(oldest_first, key=lambda c: _rank(state, c, by)) if by else oldest_first
-    surplus = [c for c in worst_first[:-keep] if not is_pinned(state, c)]
-    if not surplus:
-        return []
-    spared = [_stand_by(state, job), *_last_finite(state, job, oldest_first)]
-    others, objective = _orders(state)[1:], state.spec.objective
-    if objective and not (by and by.metric == objective.metric):
-        others.append(objective)  # `best_checkpoint` goes by it.
-    spared += [_best_of(state, oldest_first, other) for other in others]
-    spared_ids = {c.id for c in spared if c}
-    return [(c, _retention_reason(state, keep, c)) for c in surplus if c.id not in spared_ids]
-
-
-def _present(state: RunState, job: Job) -> list[StoredCheckpoint]:
-    return [state.checkpoints[number] for number in job.checkpoints]
-
-
-def _stand_by(state: RunState, job: Job) -> StoredCheckpoint | None:
-    """A folder that the user registered with nothing in it is no reason to delete the last real one."""
-    newest_first = map(state.checkpoints.__getitem__, reversed(job.checkpoints))
-    return next((c for c in newest_first if c.files or not c.by_user), None)
-
-
-def _last_finite(
-    state: RunState, job: Job, oldest_first: Sequence[StoredCheckpoint]
-) -> list[StoredCheckpoint]:
-    """For each metric that has gone to NaN or infinity, the last checkpoint from before it did."""
-    last: dict[Any, StoredCheckpoint] = {}
-    is_finite: dict[Any, bool] = {}
-    for checkpoint in oldest_first:
-        numbers = recent_numbers(state, job.rows, checkpoint.rows)
-        for key, value in (numbers | flatten(checkpoint.metrics(), state.spec.delimiter)).items():
-            if isinstance(value, (int, float)):
-                is_finite[key] = math.isfinite(value)
-                if is_finite[key]:
-                    last[key] = checkpoint
-    return [checkpoint for key, checkpoint in last.items() if not is_finite[key]]
 
 
 def _orders(state: RunState) -> list[Objective]:
@@ -79,52 +126,41 @@ def _orders(state: RunState) -> list[Objective]:
     return [by, other_way] if state.spec.retention.order_guessed else [by]
 
 
-def _value(state: RunState, checkpoint: StoredCheckpoint, by: Objective) -> float | None:
-    value = lookup(checkpoint_result(state, checkpoint), by.metric, state.spec.delimiter)
+def _value(state: RunState, job: Job, checkpoint: StoredCheckpoint, by: Objective) -> float | None:
+    value = lookup(checkpoint_result(state, job, checkpoint), by.metric, state.spec.delimiter)
     return value if isinstance(value, (int, float)) else None
 
 
-def _rank(state: RunState, checkpoint: StoredCheckpoint, by: Objective) -> tuple[int, float]:
-    return rank_of(_value(state, checkpoint, by), by)
+def _rank(state: RunState, job: Job, checkpoint: StoredCheckpoint, by: Objective) -> tuple[int, float]:
+    return rank_of(_value(state, job, checkpoint, by), by)
 
 
-def _best_of(
-    state: RunState, oldest_first: Sequence[StoredCheckpoint], by: Objective
-) -> StoredCheckpoint | None:
-    best = max(reversed(oldest_first), key=lambda c: _rank(state, c, by), default=None)
-    return best if best and _rank(state, best, by)[0] == FINITE else None
+def _peak(run: Records, job: Job, by: Objective) -> tuple[tuple[int, float], int, int]:
+    """The rank of its best checkpoint, its earliness, and that checkpoint's id."""
+    newest_first = map(run.every_checkpoint.__getitem__, reversed(job.checkpoints))
+    ranks = ((_rank(run.state, job, c, by), -job.index, c.id) for c in newest_first)
+    return max(ranks, key=lambda it: it[0], default=(rank_of(None, by), 0, 0))
 
 
-def _retention_reason(state: RunState, keep: int, checkpoint: StoredCheckpoint) -> Reason:
-    facts: dict[str, object] = {"num_to_keep": keep}
-    if (by := state.spec.retention.score) is None:
-        return Reason("num_to_keep", f"num_to_keep={keep}: it is not among the {keep} newest", facts)
-    value = _value(state, checkpoint, by)
-    facts |= {"metric": by.metric, "mode": by.mode, "score": value}
-    scored = f"it has no {by.metric} and" if value is None else f"its {by.metric} of {value:g}"
-    best = ("highest" if by.mode == "max" else "lowest") + " that are finite" * math.isinf(value or 0)
-    return Reason("num_to_keep", f"num_to_keep={keep}: {scored} is not among the {keep} {best}", facts)
-
-
-def beyond_best_trials(state: RunState, finished: Iterable[Job]) -> list[Deletion]:
+def beyond_best_trials(run: Records, finished: Iterable[Job]) -> list[Deletion]:
     """The run-wide cap, over the finished jobs that still have checkpoints.
 
     The best trials keep theirs. A trial may have peaked before its end, so with a checkpoint score, as many
     trials as that also keep the checkpoint that scores best.
     """
+    state = run.state
     keep, objective = state.spec.retention.keep_best_trials, state.spec.objective
     holders = {job.id: job for job in finished if job.status == "TERMINATED"}
     if keep is None or objective is None or len(holders) <= keep:
         return []
-    losers = _outside_the_best(state, holders, objective, keep)
+    losers = _outside_the_best(run, holders, objective, keep)
     spared: set[int] = set()
     for by in _orders(state):
-        peaks = filter(None, (_best_of(state, _present(state, job), by) for job in holders.values()))
-        best_first = sorted(peaks, key=lambda c: (_rank(state, c, by), -holders[c.job].index), reverse=True)
-        spared.update(c.id for c in best_first[:keep])
+        best_first = sorted((_peak(run, job, by) for job in holders.values()), reverse=True)
+        spared.update(number for (kind, _), _, number in best_first[:keep] if kind == FINITE)
     deletions = []
     for job in losers:
-        signed = score(state, job, objective)
+        signed = score(run, job, objective)
         value = None if signed is None else objective.signed(signed)
         scored = f"no {objective.metric}" if value is None else f"{objective.metric} {value:g}"
         by_mean = " by the mean of each config's repeats" * (state.spec.repeat > 1)
@@ -133,25 +169,27 @@ def beyond_best_trials(state: RunState, finished: Iterable[Job]) -> list[Deletio
             f"keep_best_trials={keep}: its trial ended with {scored}, outside the best {keep}{by_mean}",
             {"keep_best_trials": keep, "metric": objective.metric, "mode": objective.mode, "score": value},
         )
-        deletions += [(c, reason) for c in _present(state, job) if c.id not in spared and not _is_needed(c)]
+        present = map(run.every_checkpoint.__getitem__, job.checkpoints)
+        deletions += [(c, reason) for c in present if c.id not in spared and not _is_needed(c)]
     return deletions
 
 
-def _outside_the_best(state: RunState, holders: dict[str, Job], objective: Objective, keep: int) -> list[Job]:
-    repeated = any(config_key(state, job) != job.id for job in holders.values())
+def _outside_the_best(run: Records, holders: dict[str, Job], objective: Objective, keep: int) -> list[Job]:
+    state = run.state
+    repeated = any(config_key(state.spec, job) for job in holders.values())
     # Until the last trial has ended, any config's mean may change. So a repeat only loses to its own kind.
     is_open = repeated and not _is_over(state)
-    among = state.jobs.values() if repeated and not is_open else holders.values()
+    among = run.every_job.values() if repeated and not is_open else holders.values()
     rivals: dict[str, list[Job]] = {}
-    for standing in ranked(state, among, objective):
+    for standing in ranked(state.spec, (entry_of(run, it, objective) for it in among)):
         if job := holders.get(standing.job):
-            rivals.setdefault(config_key(state, job) if is_open else "", []).append(job)
+            rivals.setdefault((config_key(state.spec, job) or job.id) if is_open else "", []).append(job)
     return [job for best_first in rivals.values() for job in best_first[keep:]]
 
 
 def _is_over(state: RunState) -> bool:
     planned = state.spec.planned_jobs
-    no_more = state.search_ended is not None or (planned is not None and len(state.jobs) >= planned)
+    no_more = state.search_ended is not None or (planned is not None and state.jobs_made >= planned)
     return no_more and not (state.pending or state.paused or state.live)
 
 

@@ -23,21 +23,16 @@ _TURNS = 8
 class RowCursor:
     """Remembers how far a reader has got in a job's rows, which a resume may cut back."""
 
-    __slots__ = ("_count", "_last", "_was_done")
-
     def __init__(self) -> None:
-        self._count, self._was_done = 0, False
-        self._last: Row | None = None
+        self._count = 0
+        self._last: object = None
 
-    def advance(self, job: Job) -> tuple[bool, list[Row]]:
+    def advance(self, rows: Sequence[Row]) -> tuple[bool, Sequence[Row]]:
         """Whether what was read before still stands, and the rows to read: the new ones, or else all."""
-        rows, last = job.rows, self._last
-        stands = last is None or (
-            len(rows) >= self._count and rows[self._count - 1] is last and last.done == self._was_done
-        )
-        unread = rows[self._count if stands else 0 :]
-        self._count, self._last = len(rows), rows[-1] if rows else None
-        self._was_done = bool(rows) and rows[-1].done
+        there = rows[self._count - 1] if 0 < self._count <= len(rows) else None
+        stands = self._last == (there and (there.key, there.done))
+        unread = rows[self._count :] if stands else rows
+        self._count, self._last = len(rows), (rows[-1].key, rows[-1].done) if rows else None
         return stands, unread
 
 
@@ -49,10 +44,8 @@ def result_of(state: RunState, job: Job, row: Row) -> dict[str, Any]:
         return result
     worker = attempt.workers[0]
     result.setdefault("timestamp", int(report.t))
-    if report.checkpoint is None:
-        result["checkpoint_dir_name"] = None
-    else:
-        result["checkpoint_dir_name"] = state.checkpoints[report.checkpoint].path.rpartition("/")[2]
+    result["checkpoint_dir_name"] = row.checkpoint_name
+    if report.checkpoint is not None:
         result["should_checkpoint"] = True
     result["done"] = row.done or result.get("done", False)
     result.setdefault("training_iteration", report.iteration)
@@ -61,7 +54,7 @@ def result_of(state: RunState, job: Job, row: Row) -> dict[str, Any]:
     result.setdefault("time_this_iter_s", report.step_s)
     result["time_total_s"] = report.total_s
     result["pid"], result["hostname"], result["node_ip"] = worker.pid, worker.host, worker.ip
-    result["config"] = row.config
+    result["config"] = attempt.config
     result["time_since_restore"] = report.total_s - attempt.start_total_s
     result["iterations_since_restore"] = report.iteration - attempt.start_iteration
     return result
@@ -74,20 +67,20 @@ def _date_of(second: int) -> str:
 
 def last_result_of(state: RunState, job: Job) -> dict[str, Any]:
     """`Result.metrics`: the last row, which is `done` once the job has finished."""
-    if not job.rows:
+    if job.last is None:
         return {}
-    result = result_of(state, job, job.rows[-1])
+    result = result_of(state, job, job.last)
     if state.kind == "tune":
         result["done"] = result["done"] or job.status == "TERMINATED"
         result["experiment_tag"] = job.tag
     return result
 
 
-def checkpoint_result(state: RunState, checkpoint: StoredCheckpoint) -> Values:
+def checkpoint_result(state: RunState, job: Job, checkpoint: StoredCheckpoint) -> Values:
     """The result that a checkpoint was saved with, and what its validation added."""
     if checkpoint.row is None:
         return {}
-    return {**result_of(state, state.jobs[checkpoint.job], checkpoint.row), **checkpoint.metrics()}
+    return {**result_of(state, job, checkpoint.row), **checkpoint.metrics()}
 
 
 def metric_of(state: RunState, job: Job, row: Row, metric: str) -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trialhead._core.rows import metric_of
-from trialhead._core.state import Job, Row, RunState
-from trialhead._model.specs import Objective
+from trialhead._core.state import Job, Records, Status
+from trialhead._model.specs import Objective, RunSpec
 from trialhead._model.values import opaque_leaves
 
 TRIAL_INDEX = "__trial_index__"
@@ -20,13 +20,13 @@ SCOPES = {"last": 1, "all": None, "avg": None, "last-5-avg": 5, "last-10-avg": 1
 NO_NUMBER, NAN, INFINITE, FINITE = range(4)
 
 
-def score(
-    state: RunState, job: Job, objective: Objective, scope: str = "last", rows: Sequence[Row] | None = None
-) -> float | None:
+def score(run: Records, job: Job, objective: Objective, scope: str = "last") -> float | None:
     """Signed so that higher is better, and perhaps not finite. Reports without a number are passed over."""
+    if scope == "last" and job.summary.metric == objective.metric:
+        return None if job.summary.value is None else objective.signed(job.summary.value)
     values = []
-    for row in reversed(job.rows if rows is None else rows):
-        value = metric_of(state, job, row, objective.metric)
+    for row in reversed(run.rows(job)):
+        value = metric_of(run.state, job, row, objective.metric)
         if isinstance(value, (int, float)):
             values.append(objective.signed(value))
             if len(values) == SCOPES[scope]:
@@ -51,6 +51,16 @@ def _mean(values: Sequence[float]) -> float:
     return values[0] if len(values) == 1 else sum(values) / len(values)
 
 
+class Entry(NamedTuple):
+    """What ranking needs to know of a job."""
+
+    job: str
+    number: int  # The job's index.
+    status: Status
+    config_key: str | None
+    score: float | None  # Signed.
+
+
 class Standing(NamedTuple):
     """A job's place. It compares field by field, and the greater is the better."""
 
@@ -64,49 +74,41 @@ class Standing(NamedTuple):
     repeats: int  # How many scores the mean is of.
 
 
-def config_key(state: RunState, job: Job) -> str:
-    """Equal for the jobs that a `Repeater` gave one config. Any other job has a key of its own."""
+def config_key(spec: RunSpec, job: Job) -> str | None:
+    """Equal for the jobs that a `Repeater` gave one config. None for any other job."""
     config = job.config if job.suggestion is None else job.suggestion
-    if state.spec.repeat == 1 and TRIAL_INDEX not in config:
-        return job.id
+    if spec.repeat == 1 and TRIAL_INDEX not in config:
+        return None
     shared = {key: value for key, value in config.items() if key != TRIAL_INDEX}
     return repr(shared) + "".join(leaf.digest or "" for leaf in opaque_leaves(shared))
 
 
-def standings_of(
-    state: RunState, repeats: Iterable[tuple[Job, float | None]], finite_only: bool = True
-) -> list[Standing]:
-    """For the jobs of one config, with their scores. A failed repeat doesn't move the others' mean."""
-    ranks = [(job, *_rank(signed)) for job, signed in repeats]
+def entry_of(run: Records, job: Job, objective: Objective, scope: str = "last") -> Entry:
+    key = config_key(run.state.spec, job)
+    return Entry(job.id, job.index, job.status, key, score(run, job, objective, scope))
+
+
+def standings_of(spec: RunSpec, repeats: Iterable[Entry], finite_only: bool = True) -> list[Standing]:
+    """For the jobs of one config. A failed repeat doesn't move the others' mean."""
+    ranks = [(entry, *_rank(entry.score)) for entry in repeats]
     if not finite_only:
-        ranks = [(job, FINITE if kind == INFINITE else kind, value) for job, kind, value in ranks]
+        ranks = [(entry, FINITE if kind == INFINITE else kind, value) for entry, kind, value in ranks]
     standings = []
-    for did_not_fail in {job.status != "ERROR" for job, _, _ in ranks}:
+    for did_not_fail in {entry.status != "ERROR" for entry, _, _ in ranks}:
         peers = [it for it in ranks if (it[0].status != "ERROR") == did_not_fail]
         values = [value for _, kind, value in peers if kind == FINITE]
-        is_settled = 2 * len(values) > state.spec.repeat and all(kind != INFINITE for _, kind, _ in peers)
+        is_settled = 2 * len(values) > spec.repeat and all(kind != INFINITE for _, kind, _ in peers)
         pooled = _rank(_mean(values))[1] if values else 0.0
-        for job, kind, value in peers:
+        for it, kind, value in peers:
             mean, count = (pooled, len(values)) if kind == FINITE else (value, 1)
-            standings.append(Standing(kind, did_not_fail, is_settled, mean, value, -job.index, job.id, count))
+            standings.append(Standing(kind, did_not_fail, is_settled, mean, value, -it.number, it.job, count))
     return standings
 
 
-def ranked(
-    state: RunState, jobs: Iterable[Job], objective: Objective, scope: str = "last", finite_only: bool = True
-) -> list[Standing]:
+def ranked(spec: RunSpec, entries: Iterable[Entry], finite_only: bool = True) -> list[Standing]:
     """All of them, best first. Without `finite_only`, infinity counts as a number like any other."""
-    configs: dict[str, list[tuple[Job, float | None]]] = {}
-    for job in jobs:
-        configs.setdefault(config_key(state, job), []).append((job, score(state, job, objective, scope)))
-    standings = (it for repeats in configs.values() for it in standings_of(state, repeats, finite_only))
+    configs: dict[str, list[Entry]] = {}
+    for entry in entries:
+        configs.setdefault(entry.config_key or entry.job, []).append(entry)
+    standings = (it for repeats in configs.values() for it in standings_of(spec, repeats, finite_only))
     return sorted(standings, reverse=True)
-
-
-def best_job(
-    state: RunState, jobs: Iterable[Job], objective: Objective, scope: str = "last", finite_only: bool = True
-) -> Job | None:
-    standings = ranked(state, jobs, objective, scope, finite_only)
-    if standings and standings[0].kind >= (FINITE if finite_only else NAN):
-        return state.jobs[standings[0].job]
-    return None

@@ -1,8 +1,9 @@
-"""What a run looks like after some events. Only `fold.apply` changes it."""
+"""A run's live work after some events. `fold.apply` changes it, and `History` takes finished work out."""
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
 
 from msgspec import Struct, field
 
@@ -15,7 +16,7 @@ Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]
 CheckpointState = Literal["uploading", "present", "deleting", "deleted", "missing", "damaged"]
 
 
-class Attempt(Struct, gc=False):
+class Attempt(Struct, gc=False, omit_defaults=True):
     number: int
     driver: int  # Index into `RunState.drivers`, which says what version of the code ran.
     queued_at: float
@@ -27,6 +28,7 @@ class Attempt(Struct, gc=False):
     config: Values = {}  # What its workers were given.
     workers: dict[int, ev.WorkerReady] = {}
     reports: int = 0
+    first_row: int | None = None  # Where its reports begin among the job's rows.
     ended_at: float | None = None
     failure: Failure | None = None
     later_failures: tuple[Failure, ...] = ()
@@ -39,11 +41,34 @@ class Row(Struct, gc=False):
 
     report: ev.Reported
     attempt: Attempt
-    config: Values  # Its attempt's.
     done: bool = False
+    checkpoint_name: str | None = None  # The folder of the checkpoint that came with it.
+
+    @property
+    def config(self) -> Values:
+        return self.attempt.config
+
+    @property
+    def key(self) -> tuple[int, float, float]:
+        """Tells it from a row that replaces it. A row that is loaded twice is not the same object."""
+        return self.attempt.number, self.report.t, self.report.total_s
 
 
-class StoredCheckpoint(Struct, gc=False):
+class Summary(Struct, gc=False, omit_defaults=True):
+    """What a job's reports add up to, so that common questions need not read its rows."""
+
+    first_report_at: float | None = None
+    metric: str | None = None  # What `value` is of. None if only the rows can tell.
+    value: int | float | bool | None = None  # The latest number that was reported for it.
+    value_row: int = -1
+    # Seconds, including those of steps that were redone.
+    step_s: float = 0.0
+    upload_s: float = 0.0
+    barrier_s: list[float] = []  # By rank.
+    mean_barrier_s: float = 0.0
+
+
+class StoredCheckpoint(Struct, omit_defaults=True, weakref=True):
     id: int
     job: str
     path: str
@@ -69,7 +94,7 @@ class StoredCheckpoint(Struct, gc=False):
         return {**reported, **self.validation_values} if self.validation == "validated" else reported
 
 
-class Job(Struct, gc=False):
+class Job(Struct, omit_defaults=True, weakref=True):
     id: str
     index: int
     name: str
@@ -90,10 +115,14 @@ class Job(Struct, gc=False):
     wait: Wait | None = None
     attempts: list[Attempt] = []
     live: Attempt | None = None
-    rows: list[Row] = []  # Steps that were redone after a resume have replaced their earlier rows.
+    row_count: int = 0  # Steps that were redone after a resume have replaced their earlier rows.
+    last: Row | None = None
+    summary: Summary = field(default_factory=Summary)
+    row_pages: list[int] = []  # Where `History` keeps its earlier rows.
     rewind_to: int | None = None  # The live attempt's first report drops the rows from here on.
     checkpoints: list[int] = []  # The present ones, oldest first.
     checkpoints_begun: int = 0
+    checkpoint_span: tuple[int, int] = (0, 0)  # All of its own have ids in this range.
     resume_from: int | None = None  # Its own latest checkpoint, or one cloned from another job.
     failures: dict[str, int] = {}  # By the budget that they were charged to.
     learned_memory: int | None = None
@@ -106,18 +135,19 @@ class Job(Struct, gc=False):
         return self.status in ("TERMINATED", "ERROR")
 
     @property
-    def row_count(self) -> int:
-        return len(self.rows)
-
-    @property
     def last_row(self) -> Row:
         """Only if it has reported."""
-        return self.rows[-1]
+        assert self.last
+        return self.last
 
     @property
     def result_config(self) -> Values:
         """The config that made its latest report. A resume or a scheduler may have given it another since."""
-        return self.rows[-1].config if self.rows else self.config
+        return self.last.config if self.last else self.config
+
+    @property
+    def peak_memory(self) -> int:
+        return max((attempt.peak_memory for attempt in self.attempts), default=0)
 
     @property
     def failure(self) -> Failure | None:
@@ -136,10 +166,11 @@ class RunState(Struct):
     drivers: list[Driver] = []
     spec: RunSpec = field(default_factory=RunSpec)
     nodes: tuple[Node, ...] = ()
-    jobs: dict[str, Job] = {}
-    checkpoints: dict[int, StoredCheckpoint] = {}
+    jobs: dict[str, Job] = {}  # Those that have ended may have left, in which case only `History` has them.
+    checkpoints: dict[int, StoredCheckpoint] = {}  # So may those that are gone, or whose job has left.
     notes: list[ev.Noted] = []
-    changes: list[ev.JobChanged | ev.JobRequeued | ev.JobPaused | ev.JobReopened] = []
+    has_clones: bool = False  # Some job took another's checkpoint, so a config no longer explains a result.
+    attempt_ended_at: float = 0.0  # The latest one.
     plugins: dict[str, Values] = {}
     search_ended: Reason | None = None
     sweeps: list[ev.RunCreated] = []  # All that ran under this name, oldest first.
@@ -163,3 +194,17 @@ class RunState(Struct):
         """Time under a driver. With `now`, the latest driver counts as still running."""
         spent = sum(driver.last_event_at - driver.started.t for driver in self.drivers)
         return spent + (now - self.drivers[-1].last_event_at if now and self.drivers else 0.0)
+
+
+class Records(Protocol):
+    """All of a run, finished work included. `History` provides it."""
+
+    state: RunState
+
+    @property
+    def every_job(self) -> Mapping[str, Job]: ...
+
+    @property
+    def every_checkpoint(self) -> Mapping[int, StoredCheckpoint]: ...
+
+    def rows(self, job: Job) -> Sequence[Row]: ...

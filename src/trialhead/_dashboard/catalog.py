@@ -10,7 +10,7 @@ from typing import Any
 
 from trialhead._dashboard.answers import Answers
 from trialhead._dashboard.panels import NotFoundError
-from trialhead._history.sweeps import locate_sweep
+from trialhead._history.reader import locate_sweep
 from trialhead._journal import is_run, read_journal
 from trialhead._journal.lease import latest_claim
 from trialhead._model.errors import TrialheadError

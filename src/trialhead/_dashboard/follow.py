@@ -6,18 +6,11 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from trialhead._core import fold
 from trialhead._core.rows import FILLED_IN_KEYS
-from trialhead._core.state import Job, RunState
-from trialhead._diagnose.gather import gather
-from trialhead._diagnose.timing import clock
-from trialhead._history import History
-from trialhead._history.cut_off import unwritten_events
+from trialhead._core.state import Job
 from trialhead._history.leaderboard import Leaderboard
-from trialhead._history.sweeps import check_sweep_exists, locate_sweep
-from trialhead._journal import read_journal
+from trialhead._history.reader import RunReader, locate_sweep
 from trialhead._journal.lease import is_live, latest_claim
-from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model.values import Values, flatten
 from trialhead._storage import Storage
@@ -34,32 +27,30 @@ class FollowedRun:
         self._read_from_start()
 
     def _read_from_start(self) -> None:
-        self._reader = read_journal(self.storage, tolerant=True)
+        self._reader = RunReader(self.storage, self._sweep, tolerant=True, observe=self._observe)
         self.epoch = secrets.token_hex(4)  # What a page has from another epoch no longer stands.
-        self.state = RunState(only_sweep=self._sweep)
-        objects = Objects(self.storage, self._reader.secrets, trusted=False, reveals=False)
-        self.view = History(self.state, self.storage, objects)
-        self.board = Leaderboard(self.state)
+        self.view, self.state = self._reader.run, self._reader.run.state
+        self.board = Leaderboard(self.view)
         self.metrics: dict[str, None] = {}  # The numeric ones, in the order of their first report.
         self.with_episodes: dict[str, None] = {}  # Ids of the jobs that report sample episodes.
         self.revision = 0
         self._changed_at: dict[str, int] = {}  # Each job's last revision, oldest first.
         self._known_shapes: set[tuple[object, ...]] = set()
-        self._assumed_killed = self._drives_other_sweep = False
         self._started_at = time.monotonic()
         self._driver, alive = self._look_at_lease()
         self._read_on(alive)
-        check_sweep_exists(self.state, self.storage)
 
     def catch_up(self) -> None:
         driver, alive = self._look_at_lease()
         if self.view.damage is not None:
             if time.monotonic() - self._started_at > RETRY_DAMAGED_S:
                 self._read_from_start()
-        elif driver != self._driver or (self._assumed_killed and alive and not self._drives_other_sweep):
+        elif driver != self._driver or (
+            self._reader.assumed_killed and alive and not self.state.in_other_sweep
+        ):
             # It was restored or replaced, or its driver only slept.
             self._read_from_start()
-        elif not self._assumed_killed:
+        elif not self._reader.assumed_killed:
             try:
                 self._read_on(alive)
             except FileNotFoundError:
@@ -70,37 +61,22 @@ class FollowedRun:
         return claim and (number, claim.pid, claim.birth, claim.folder), is_live(claim, self.storage)
 
     def _read_on(self, alive: bool) -> None:
-        """`alive` was asked before reading, so a driver that ends meanwhile isn't taken for a killed one."""
-        changed: dict[str, None] = {}
-        spec = self.state.spec
+        spec, epoch, revision = self.state.spec, self.epoch, self.revision
         try:
-            for event in self._reader:
-                self._apply(event, changed)
-            self._drives_other_sweep = self.state.in_other_sweep
-            alive = alive and not self._drives_other_sweep
-            if not alive and not (self.state.drivers and self.state.drivers[-1].stopped):
-                self._assumed_killed, self.state.in_other_sweep = True, False
-                for event in unwritten_events(self.state, self.storage):
-                    self._apply(event, changed)
+            self._reader.read_on(alive)
         finally:  # Storage may fail halfway, and the reader won't give those events again.
-            jobs = [self.state.jobs[it] for it in changed if it in self.state.jobs]
-            if self.state.spec is spec:
-                self.board.update(jobs)
+            if self.state.spec is spec and self.epoch == epoch:
+                self.board.update(self.changed_since(revision))
             else:
-                self.board = Leaderboard(self.state)
-            for job in jobs:
-                self._changed_at.pop(job.id, None)
-                self._changed_at[job.id] = self.revision
-        self.view.driver_alive = alive
-        self.view.notices, self.view.damage = self._reader.notices, self._reader.damage
+                self.board = Leaderboard(self.view)
 
-    def _apply(self, event: ev.Event, changed: dict[str, None]) -> None:
-        fold.apply(self.state, event)
+    def _observe(self, event: ev.Event) -> None:
         if self.state.in_other_sweep:
             return
         self.revision += 1
-        if (job := getattr(event, "job", None)) is not None:
-            changed[job] = None
+        if (job := getattr(event, "job", "")) in self.view.catalog.index_of:
+            self._changed_at.pop(job, None)
+            self._changed_at[job] = self.revision
         if isinstance(event, ev.Reported):
             for metrics in (event.metrics, *event.other_ranks):
                 self._learn_names(metrics)
@@ -126,14 +102,14 @@ class FollowedRun:
         for job, changed_at in reversed(self._changed_at.items()):
             if changed_at <= revision:
                 return
-            yield self.state.jobs[job]
+            yield self.view.every_job[job]
 
     @property
     def is_live(self) -> bool:
         return self.view.outcome == "running"
 
     def now(self) -> float:
-        return clock(self.state, gather(self.view, check_storage=False), time.time())
+        return self.view.clock(time.time())
 
     def metric_names(self) -> list[str]:
         """The run's own metric first."""

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose.trials import chosen, thinned
 from trialhead._diagnose.wording import value
+from trialhead._history.history import History
 from trialhead._model.values import is_number
 
 MAX_CHANCE = 0.1  # That some key would split the trials so cleanly by luck.
@@ -27,8 +28,8 @@ class Trait(NamedTuple):
         return f"{subject} {self.condition}. Of the {self.others:,} that {others_did}, {rest} {verb}."
 
 
-def shared_trait(state: RunState, these: Sequence[Job], others: Sequence[Job]) -> Trait | None:
-    inside, outside = ([chosen(state, job) for job in thinned(jobs)] for jobs in (these, others))
+def shared_trait(run: History, these: Sequence[Job], others: Sequence[Job]) -> Trait | None:
+    inside, outside = ([chosen(run, job) for job in thinned(jobs)] for jobs in (these, others))
     if not inside or not outside:
         return None
     tried = [

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 from trialhead._core.rows import metric_of
-from trialhead._core.state import Job, RunState
-from trialhead._diagnose.stats import median
+from trialhead._core.state import Job
 from trialhead._diagnose.trials import search_facts, thinned
+from trialhead._history.history import History
 from trialhead._model.specs import Objective
 from trialhead._model.values import as_number
 
@@ -42,20 +43,20 @@ def noise_of(curves: Sequence[Curve]) -> float:
     return median(latest) / 3 if latest else 0.0  # For white noise, that median is 0.6745 * sqrt(20) sd.
 
 
-def time_attr(state: RunState) -> str:
-    return str(search_facts(state).get("time_attr") or ITERATION)
+def time_attr(run: History) -> str:
+    return str(search_facts(run).get("time_attr") or ITERATION)
 
 
-def curve_of(state: RunState, job: Job, objective: Objective) -> Curve:
-    curve, attr, rows = Curve(job, [], []), time_attr(state), job.rows
+def curve_of(run: History, job: Job, objective: Objective) -> Curve:
+    curve, attr, rows = Curve(job, [], []), time_attr(run), run.rows(job)
     if len(rows) > 2 * _EXACT_POINTS:
         rows = [*rows[:_EXACT_POINTS], *thinned(rows[_EXACT_POINTS:-1], _EXACT_POINTS), rows[-1]]
     for row in rows:
-        score = as_number(metric_of(state, job, row, objective.metric))
+        score = as_number(metric_of(run.state, job, row, objective.metric))
         if attr == ITERATION:
             time = as_number(row.report.metrics.get(attr, row.report.iteration))
         else:
-            time = as_number(metric_of(state, job, row, attr))
+            time = as_number(metric_of(run.state, job, row, attr))
         if score is None or time is None or not math.isfinite(score):
             continue
         if not curve.times or time > curve.times[-1]:

@@ -1,4 +1,4 @@
-"""What rules need to know and the journal can't say. `results.facts` gathers it."""
+"""What rules need to know and the journal can't say."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Literal
 from msgspec import Struct
 
 from trialhead._core.state import StoredCheckpoint
+from trialhead._history.history import History
 from trialhead._model.events import RunOutcome
 from trialhead._model.specs import Reason
+from trialhead._model.values import Values
 
 
 class LostCheckpoint(Struct, frozen=True):
@@ -28,3 +30,42 @@ class Facts(Struct, frozen=True, kw_only=True):
     lost: tuple[LostCheckpoint, ...] = ()
     unreadable: tuple[str, ...] = ()  # A sentence for each part of the run that could not be read.
     notices: tuple[str, ...] = ()  # What the reader passed over at no loss.
+
+
+def gather(run: History, check_storage: bool = True) -> Facts:
+    """Without `check_storage` this does no I/O."""
+    lost = []
+    if check_storage and run.state.checkpoints_made and run.written_by == "trialhead":
+        from trialhead._history.ledger import check_checkpoints
+
+        for entry in check_checkpoints(run, deleted=False):
+            if entry.state == "missing" or entry.state == "damaged":
+                lost.append(LostCheckpoint(entry.checkpoint, entry.state, entry.detail, entry.clues))
+    return Facts(
+        uri=run.address,
+        written_by=run.written_by,
+        outcome=run.outcome,
+        stop_reason=run.stop_reason,
+        lost=tuple(lost),
+        unreadable=run.unreadable,
+        notices=() if run.driver_alive else tuple(run.notices),
+    )
+
+
+def clock(run: History, facts: Facts, now: float) -> float:
+    """Time stands still for a run that has no driver."""
+    return now if facts.outcome == "running" or not run.drivers else run.drivers[-1].last_event_at
+
+
+def fatal(facts: Facts, *types: str) -> Values | None:
+    """The fields of the error that ended the run, if it is of one of these classes."""
+    reason = facts.stop_reason
+    return (
+        reason.facts if facts.outcome == "failed" and reason and reason.facts.get("type") in types else None
+    )
+
+
+def fatal_text(facts: Facts) -> str:
+    """What that error said, without its class."""
+    reason = facts.stop_reason
+    return reason.message.removeprefix(f"{reason.facts.get('type')}: ") if reason else ""

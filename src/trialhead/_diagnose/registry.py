@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import signs
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
+from trialhead._history.history import History
 
 _WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
 
@@ -21,26 +21,24 @@ class Rule(Struct, frozen=True):
     live: bool = False  # Also checked while the run goes on, so it must stay quick on a run of any size.
     needs_journal: bool = False  # A folder that Ray wrote can't support it.
 
-    def check(self, state: RunState, facts: Facts, now: float) -> list[Finding]:
-        return list(
-            importlib.import_module(f"trialhead._diagnose.rules.{self.name}").check(state, facts, now)
-        )
+    def check(self, run: History, facts: Facts, now: float) -> list[Finding]:
+        return list(importlib.import_module(f"trialhead._diagnose.rules.{self.name}").check(run, facts, now))
 
 
 # Among findings of one severity, those of an earlier rule come first.
 RULES: tuple[Rule, ...] = (
-    Rule("damaged_run", signs.mishap),
-    Rule("infeasible_request", signs.mishap, needs_journal=True),
-    Rule("storage_error", signs.mishap, needs_journal=True),
-    Rule("worker_start_failed", signs.mishap, needs_journal=True),
-    Rule("worker_start_slow", signs.mishap, needs_journal=True),
-    Rule("report_mismatch", signs.mishap, needs_journal=True),
-    Rule("out_of_memory", signs.mishap),
-    Rule("trial_error", signs.mishap),
-    Rule("run_ending", signs.mishap),
-    Rule("interrupted", signs.mishap),
-    Rule("waiting_for_resources", signs.standstill, live=True, needs_journal=True),
-    Rule("checkpoint_missing", signs.mishap),
+    Rule("damaged_run", signs.trouble),
+    Rule("infeasible_request", signs.trouble, needs_journal=True),
+    Rule("storage_error", signs.trouble, needs_journal=True),
+    Rule("worker_start_failed", signs.trouble, needs_journal=True),
+    Rule("worker_start_slow", signs.trouble, needs_journal=True),
+    Rule("report_mismatch", signs.trouble, needs_journal=True),
+    Rule("out_of_memory", signs.trouble),
+    Rule("trial_error", signs.trouble),
+    Rule("run_ending", signs.trouble),
+    Rule("interrupted", signs.trouble),
+    Rule("waiting_for_resources", signs.nothing_runs, live=True, needs_journal=True),
+    Rule("checkpoint_missing", signs.trouble),
     Rule("unusable_metric", signs.objective, live=True),
     Rule("rl_entropy_collapse", signs.rewards, live=True, needs_journal=True),
     Rule("rl_no_signal", signs.rewards, live=True, needs_journal=True),
@@ -54,26 +52,26 @@ RULES: tuple[Rule, ...] = (
     Rule("optimum_at_boundary", signs.trials(10), live=True),
     Rule("memory_growth", signs.memory_samples, live=True, needs_journal=True),
     Rule("straggler", signs.seconds(1), live=True, needs_journal=True),
-    Rule("trainable_changed", signs.mishap, needs_journal=True),
-    Rule("resumed", signs.mishap, needs_journal=True),
+    Rule("trainable_changed", signs.trouble, needs_journal=True),
+    Rule("resumed", signs.trouble, needs_journal=True),
     Rule("checkpoint_deleted", signs.never),
-    Rule("notices", signs.mishap),
+    Rule("notices", signs.trouble),
     Rule("idle_resources", signs.seconds(60), live=True, needs_journal=True),
     Rule("too_little_data", signs.never),
     Rule("ray_folder", signs.never),
 )
 
 
-def diagnose(state: RunState, facts: Facts, now: float) -> list[Finding]:
+def diagnose(run: History, facts: Facts, now: float) -> list[Finding]:
     """Every rule's findings, worst first."""
     rules = [rule for rule in RULES if facts.written_by == "trialhead" or not rule.needs_journal]
-    return worst_first(finding for rule in rules for finding in _findings_of(rule, state, facts, now))
+    return worst_first(finding for rule in rules for finding in _findings_of(rule, run, facts, now))
 
 
-def _findings_of(rule: Rule, state: RunState, facts: Facts, now: float) -> list[Finding]:
+def _findings_of(rule: Rule, run: History, facts: Facts, now: float) -> list[Finding]:
     """A rule that fails must neither hide the others' findings nor pass for a clean bill of health."""
     try:
-        return rule.check(state, facts, now)
+        return rule.check(run, facts, now)
     except Exception as error:
         import traceback
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from trialhead._core.state import Job, Row, RunState
+from trialhead._core.state import Job, Row
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import ids, thinned
+from trialhead._history.history import History
 from trialhead._model.values import is_number
 
 WINDOW = 10
@@ -19,9 +20,10 @@ _CLEAR_RISE = 0.1
 
 
 class Curves:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, run: History, job: Job) -> None:
         self.settings = job.config
-        self._rows, self._latest = job.rows, job.rows[-min(WINDOW, (len(job.rows) + 1) // 2) :]
+        self._rows = run.rows(job)
+        self._latest = self._rows[-min(WINDOW, (job.row_count + 1) // 2) :]
         self.span = f"the last {len(self._latest)} steps"
 
     def recent(self, name: str) -> float | None:
@@ -50,16 +52,16 @@ class Curves:
         return f"The mean reward was {w.value(start)} at first, and {w.value(now)} over {self.span}."
 
 
-def over_rl_jobs(state: RunState, examine: Callable[[Curves], Finding | None]) -> Iterator[Finding]:
+def over_rl_jobs(run: History, examine: Callable[[Curves], Finding | None]) -> Iterator[Finding]:
     """In a sweep, the trials that share a finding are named together, with the first one's numbers."""
     found: dict[tuple[str, str], tuple[Finding, list[Job]]] = {}
-    for job in thinned(list(state.jobs.values())):
-        is_rl = len(job.rows) >= MIN_STEPS and "equal_reward_groups" in job.rows[-1].report.metrics
-        if is_rl and (finding := examine(Curves(job))):
+    for job in thinned(run.all_jobs):
+        is_rl = job.row_count >= MIN_STEPS and "equal_reward_groups" in job.last_row.report.metrics
+        if is_rl and (finding := examine(Curves(run, job))):
             found.setdefault((finding.severity, finding.topic), (finding, []))[1].append(job)
     for finding, jobs in found.values():
-        if state.kind == "tune":
-            where = f"Seen in {w.names(state, jobs)}. These are the numbers of {w.name(state, jobs[0])}."
+        if run.kind == "tune":
+            where = f"Seen in {w.names(run, jobs)}. These are the numbers of {w.name(run, jobs[0])}."
             finding = replace(finding, evidence=(where, *finding.evidence))
         yield replace(finding, trials=ids(jobs))
 

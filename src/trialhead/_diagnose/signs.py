@@ -6,61 +6,61 @@ import math
 from collections.abc import Callable
 
 from trialhead._core.rows import recent_numbers
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.trials import thinned
+from trialhead._history.history import History
 
-Sign = Callable[[RunState, Facts, float], bool]
+Sign = Callable[[History, Facts, float], bool]
 
 
-def never(state: RunState, facts: Facts, now: float) -> bool:
+def never(run: History, facts: Facts, now: float) -> bool:
     return False
 
 
-def mishap(state: RunState, facts: Facts, now: float) -> bool:
-    if facts.outcome in ("failed", "interrupted") or facts.lost or facts.unreadable or state.notes:
+def trouble(run: History, facts: Facts, now: float) -> bool:
+    if facts.outcome in ("failed", "interrupted") or facts.lost or facts.unreadable or run.state.notes:
         return True
-    if any(checkpoint.state in ("missing", "damaged") for checkpoint in state.checkpoints.values()):
-        return True
-    return any(attempt.failure for job in state.jobs.values() for attempt in job.attempts)
+    return any(run.all_jobs.values("failures")) or bool(
+        list(run.catalog.checkpoints_in("missing", "damaged"))
+    )
 
 
-def standstill(state: RunState, facts: Facts, now: float) -> bool:
-    return bool(state.pending and not state.live) or facts.outcome == "failed"
+def nothing_runs(run: History, facts: Facts, now: float) -> bool:
+    return bool(run.state.pending and not run.state.live) or facts.outcome == "failed"
 
 
-def objective(state: RunState, facts: Facts, now: float) -> bool:
+def objective(run: History, facts: Facts, now: float) -> bool:
     """Or, with nothing to rank by, a number that is not finite."""
-    if state.kind == "tune" and state.spec.objective is not None:
+    if run.kind == "tune" and run.spec.objective is not None:
         return True
-    latest = (recent_numbers(state, job.rows, len(job.rows)) for job in thinned(list(state.jobs.values())))
+    jobs = thinned(run.all_jobs.where("row_count"))
+    latest = (recent_numbers(run.state, run.rows(job), job.row_count) for job in jobs)
     return any(not math.isfinite(value) for numbers in latest for value in numbers.values())
 
 
-def early_stops(state: RunState, facts: Facts, now: float) -> bool:
-    return any(job.ended and job.reason and job.reason.kind != "finished" for job in state.jobs.values())
+def early_stops(run: History, facts: Facts, now: float) -> bool:
+    return not set(run.all_jobs.among("status", "TERMINATED", "ERROR").values("reason")) <= {None, "finished"}
 
 
-def stop_rules(state: RunState, facts: Facts, now: float) -> bool:
-    stopped = (job.reason and job.reason.kind in ("stop", "stopper") for job in state.jobs.values())
-    return bool(state.notes) or any(stopped)
+def stop_rules(run: History, facts: Facts, now: float) -> bool:
+    return bool(run.state.notes or run.all_jobs.among("reason", "stop", "stopper"))
 
 
-def guided_search(state: RunState, facts: Facts, now: float) -> bool:
-    return "warmup" in state.plugins
+def guided_search(run: History, facts: Facts, now: float) -> bool:
+    return "warmup" in run.state.plugins
 
 
-def memory_samples(state: RunState, facts: Facts, now: float) -> bool:
-    return any(len(job.memory) > 1 for job in state.jobs.values())
+def memory_samples(run: History, facts: Facts, now: float) -> bool:
+    return max(run.all_jobs.values("memory_samples"), default=0) > 1
 
 
-def rewards(state: RunState, facts: Facts, now: float) -> bool:
-    return any(job.rows and "reward" in job.rows[-1].report.metrics for job in state.jobs.values())
+def rewards(run: History, facts: Facts, now: float) -> bool:
+    return any(job.last and "reward" in job.last.report.metrics for job in thinned(run.all_jobs))
 
 
 def trials(count: int) -> Sign:
-    return lambda state, facts, now: len(state.jobs) >= count
+    return lambda run, facts, now: run.state.jobs_made >= count
 
 
 def seconds(count: float) -> Sign:
-    return lambda state, facts, now: state.elapsed_s(now if facts.outcome == "running" else None) >= count
+    return lambda run, facts, now: run.state.elapsed_s(now if facts.outcome == "running" else None) >= count

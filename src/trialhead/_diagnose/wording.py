@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.trials import chosen
-from trialhead._model.units import count_of, format_number
+from trialhead._diagnose.trials import chosen, count_started
+from trialhead._history.history import History
+from trialhead._model.units import count_of, format_number, listing
 
 MAX_NAMED = 3
 
@@ -33,32 +34,25 @@ def percent(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole > 0 else "0%"
 
 
-def listing(items: Sequence[str], limit: int = MAX_NAMED, total: int | None = None) -> str:
-    """As in "a, b and 4 more". `total` is for when `items` are only the first few."""
-    total = len(items) if total is None else total
-    shown = [*items[:limit], f"{total - limit:,} more"] if total > limit else list(items)
-    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
-
-
 def label(job: Job) -> str:
     return job.id if job.name.endswith(job.id) else clip(job.name, 40)
 
 
-def name(state: RunState, job: Job) -> str:
-    if state.kind == "train":
+def name(run: History, job: Job) -> str:
+    if run.kind == "train":
         return "training" if job.index == 0 else f"the job {label(job)}"  # Such as a validation.
     return f"trial {label(job)}"
 
 
-def name_and_config(state: RunState, job: Job) -> str:
-    pairs = [f"{clip(str(key), 40)}={value(item)}" for key, item in chosen(state, job).items()]
+def name_and_config(run: History, job: Job) -> str:
+    pairs = [f"{clip(str(key), 40)}={value(item)}" for key, item in chosen(run, job).items()]
     shown = ", ".join(pairs[:4] + ["..."] * (len(pairs) > 4))
-    return name(state, job) + (f" ({shown})" if shown and state.kind == "tune" else "")
+    return name(run, job) + (f" ({shown})" if shown and run.kind == "tune" else "")
 
 
-def names(state: RunState, jobs: Sequence[Job]) -> str:
-    if len(jobs) == 1 or state.kind == "train":
-        return name(state, jobs[0])
+def names(run: History, jobs: Sequence[Job]) -> str:
+    if len(jobs) == 1 or run.kind == "train":
+        return name(run, jobs[0])
     return "trials " + listing([label(job) for job in jobs[:MAX_NAMED]], total=len(jobs))
 
 
@@ -68,11 +62,11 @@ def share_of_trials(part: int, whole: int) -> str:
     return f"{part:,} of {count_of(whole, 'trial')}"
 
 
-def who(state: RunState, jobs: Sequence[Job]) -> str:
+def who(run: History, jobs: Sequence[Job]) -> str:
     """One trial by name, and several by their share of those that have started."""
-    if len(jobs) == 1 or state.kind == "train":
-        return name(state, jobs[0])
-    return share_of_trials(len(jobs), sum(bool(job.attempts) for job in state.jobs.values()) or len(jobs))
+    if len(jobs) == 1 or run.kind == "train":
+        return name(run, jobs[0])
+    return share_of_trials(len(jobs), count_started(run) or len(jobs))
 
 
 def capital(text: str) -> str:

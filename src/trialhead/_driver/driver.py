@@ -22,7 +22,7 @@ from trialhead._driver.run import Run
 from trialhead._driver.services import Services
 from trialhead._driver.workers import Workers
 from trialhead._exporters import FileViews
-from trialhead._history.cut_off import unwritten_events
+from trialhead._history.reader import unwritten_events
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
@@ -108,8 +108,7 @@ class Driver:
             self.run.view.apply(event)
             if observe:
                 observe(event)
-            if isinstance(event, ev.AttemptStarted):
-                self.run.view.settle()
+            self.run.view.settle()
         self._journal_notices = list(history.notices)
         if state.created and state.kind != kind:
             raise ValueError(f"{self.run.storage.uri} holds a {state.kind} run. Give this one another name.")
@@ -206,7 +205,7 @@ class Driver:
         if len(run.state.drivers) > 1:
             from trialhead._diagnose.rules.trainable_changed import latest_change
 
-            if change := latest_change(run.state):
+            if change := latest_change(run.view):
                 run.note("warning", change.kind, change.message, **change.facts)
         for job in run.view.every_job.values():
             if job.awaits_save and job.status == "TERMINATED":
@@ -281,7 +280,7 @@ class Driver:
         finally:
             run.record(ev.DriverStopped(time.time(), outcome, reason))
             run.flush()
-            run.view.driver_alive = False
+            run.view.driver_stopped()
 
 
 def _outcome_of(error: BaseException) -> tuple[ev.RunOutcome, Reason]:

@@ -67,6 +67,7 @@ class Ledger:
         self._spent_traces: deque[str] = deque()  # Of removals whose outcome is recorded.
         self._damaged: dict[str, int] = {}  # By path.
         self._folders: dict[str, _Folders] = {}  # By job, while it runs or is pruned.
+        self._kept: dict[str, retention.KeptCheckpoints] = {}  # Likewise.
         self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
         self._finished_holders: list[str] = []  # The finished jobs that still have checkpoints.
 
@@ -88,7 +89,9 @@ class Ledger:
                 self.delete(checkpoint, checkpoint.reason or _INCOMPLETE)
         for job in self._jobs.values():
             if job.checkpoints:
-                if retention.beyond_num_to_keep(self._state, job):  # None goes in favour of a lost one.
+                if retention.KeptCheckpoints(
+                    self._run.view, job
+                ).surplus():  # None goes in favour of a lost one.
                     for checkpoint in self._present(job):
                         if fault := self._check_of(checkpoint)():
                             self._lose(checkpoint, fault)
@@ -147,18 +150,21 @@ class Ledger:
             self.discard(checkpoint)
 
     def prune(self, job: Job) -> None:
-        for checkpoint, reason in retention.beyond_num_to_keep(self._state, job):
+        if job.id not in self._kept:
+            self._kept[job.id] = retention.KeptCheckpoints(self._run.view, job)
+        for checkpoint, reason in self._kept[job.id].surplus():
             self.delete(checkpoint, reason)
         if self._state.spec.retention.keep_best_trials and job.ended and job.live is None:
             holders = map(self._jobs.__getitem__, dict.fromkeys((*self._finished_holders, job.id)))
             finished = [it for it in holders if it.checkpoints and it.status == "TERMINATED"]
             self._finished_holders = [it.id for it in finished]
-            for checkpoint, reason in retention.beyond_best_trials(self._state, finished):
+            for checkpoint, reason in retention.beyond_best_trials(self._run.view, finished):
                 self.delete(checkpoint, reason)
             for other in self._finished_holders:
                 self._folders.pop(other, None)
         if job.live is None:
             self._folders.pop(job.id, None)
+            self._kept.pop(job.id, None)
 
     def prune_owner_of(self, checkpoint: int | None) -> None:
         """Applies retention again, after this checkpoint's score or use has changed."""

@@ -27,7 +27,7 @@ class Run:
         self.storage, self.objects, self.journal, self.reactor = storage, objects, journal, reactor
         objects.hide(current_settings().env)  # Output and errors may quote the workers' variables.
         journal.save_objects = objects.save
-        self.view = History(self.state, storage, objects)
+        self.view = History(self.state, storage, objects, journal)
         self.background = Background(reactor, "trialhead-storage")
         self.observers: list[Callable[[ev.Event], None]] = []
         self.write_files: Callable[[], None] = lambda: None  # Result files otherwise lag the journal.

@@ -1,4 +1,4 @@
-"""A failure in the journal, as an exception that a caller can catch by the user's own class."""
+"""A failure in the journal: its kind, and an exception that a caller can catch by the user's own class."""
 
 from __future__ import annotations
 
@@ -8,21 +8,49 @@ import pickle
 import sys
 from collections.abc import Iterator
 from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple, Protocol
 
-from trialhead._journal.objects import try_pickle
+from trialhead._core.state import Job
+from trialhead._journal.objects import Objects, try_pickle
 from trialhead._model.errors import TrialheadError
 from trialhead._model.specs import Failure
 
-if TYPE_CHECKING:
-    from trialhead._core.state import Job
-    from trialhead._history.history import History
+FailureKind = Literal["memory", "start", "mismatch", "storage", "infeasible", "preemption", "error"]
+
+_KINDS_OF_ERRORS: dict[str, FailureKind] = {
+    "MemoryError": "memory",
+    "OutOfMemoryError": "memory",
+    "StorageError": "storage",
+    "StorageNotSharedError": "storage",
+    "InfeasibleRequestError": "infeasible",
+}
+_KINDS_OF_CAUSES: dict[str, FailureKind] = {
+    "memory": "memory",
+    "start": "start",
+    "mismatch": "mismatch",
+    "preemption": "preemption",
+}
+
+
+class FailureDigest(NamedTuple):
+    """Enough to count and group a failure without loading its job."""
+
+    attempt: int  # Index into the job's attempts.
+    kind: FailureKind | None  # None where no attempt was to blame.
+    signature: tuple[str, ...]
+    is_final: bool
+
+
+class _HasObjects(Protocol):
+    objects: Objects
 
 
 class TrialError(TrialheadError):
     """Why a trial or worker failed. If the user's code raised, this is also an instance of that class.
 
-    `failure` has the recorded facts, and `cause` the original exception if it could be brought back.
+    Args:
+        failure: The recorded facts.
+        cause: The original exception, if it could be loaded.
     """
 
     def __init__(self, failure: Failure, cause: BaseException | None = None) -> None:
@@ -41,7 +69,7 @@ class TrialError(TrialheadError):
         return _unpickle, (failure, None if cause is None else try_pickle(cause))
 
 
-def error_of(run: History, failure: Failure) -> Exception:
+def error_of(run: _HasObjects, failure: Failure) -> Exception:
     """This may unpickle, but it never imports a module on the journal's word."""
     return _build(failure, run.objects.revive(failure.facts.get("error")))
 
@@ -51,6 +79,27 @@ def final_failure(job: Job) -> Failure | None:
     if job.status != "ERROR":
         return None
     return job.failure or Failure("controller", str(job.reason or "It failed for an unrecorded reason."))
+
+
+def failures_of(job: Job) -> tuple[FailureDigest, ...]:
+    failed = [(at, attempt.failure) for at, attempt in enumerate(job.attempts) if attempt.failure]
+    last = len(job.attempts) - 1 if job.status == "ERROR" else None
+    digests = [FailureDigest(at, _kind_of(it), it.signature(), at == last) for at, it in failed]
+    if job.failure is None and (final := final_failure(job)):
+        digests.append(FailureDigest(-1, None, final.signature(), True))
+    return tuple(digests)
+
+
+def type_names(failure: Failure) -> list[str]:
+    return [entry.rpartition(":")[2] for entry in failure.error_types]
+
+
+def _kind_of(failure: Failure) -> FailureKind:
+    if failure.cause != "preemption":
+        for name in type_names(failure):
+            if name in _KINDS_OF_ERRORS:
+                return _KINDS_OF_ERRORS[name]
+    return "mismatch" if "late" in failure.facts else _KINDS_OF_CAUSES.get(failure.cause, "error")
 
 
 def _unpickle(failure: Failure, pickled: bytes | None) -> Exception:

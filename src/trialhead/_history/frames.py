@@ -29,13 +29,13 @@ def frame_of(records: Iterable[dict[Any, Any]]) -> DataFrame:
 
 
 def history(run: History, job: Job) -> DataFrame:
-    return frame_of(flat_result(run, job, row) for row in job.rows)
+    return frame_of(flat_result(run, job, row) for row in run.rows(job))
 
 
 def history_by_rank(run: History, job: Job) -> DataFrame:
     """One row for each report of each rank. A user's own `rank` or `report` key wins over ours."""
     return frame_of(
         {"report": row.report.iteration, "rank": rank, **flat(run, metrics)}
-        for row in job.rows
+        for row in run.rows(job)
         for rank, metrics in enumerate((row.report.metrics, *row.report.other_ranks))
     )

@@ -2,71 +2,96 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
+from operator import not_
 from typing import TYPE_CHECKING, Any, Literal
 
-from trialhead._core import fold
+from msgspec.structs import replace
+
 from trialhead._core.recovery import DRIVER_GONE
-from trialhead._core.state import Job, Row, RunState, StoredCheckpoint
-from trialhead._history.cut_off import unwritten_events
-from trialhead._history.sweeps import check_sweep_exists, locate_sweep
-from trialhead._journal import JournalDamagedError, lease_holder, read_journal
+from trialhead._core.state import Driver, Job, Row, RunState
+from trialhead._history import snapshot
+from trialhead._history.archive import Archive
+from trialhead._history.catalog import JobList
+from trialhead._history.pages import Pages
+from trialhead._journal import JournalDamagedError, JournalWriter, Position, read_journal
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
-from trialhead._model.checks import check_type
 from trialhead._model.layout import sweep_address
-from trialhead._model.specs import Reason
-from trialhead._storage import Storage, open_storage
+from trialhead._model.specs import Reason, RunSpec
+from trialhead._storage import Storage
 
 if TYPE_CHECKING:
     from tempfile import TemporaryDirectory
 
+SNAPSHOT_EVERY = 20_000  # Events. A reader folds about so many in a tenth of a second.
 
-class History:
-    """A run's state, where it is stored, and the objects behind its opaque values."""
+
+class History(Archive):
+    """All of a run, where it is stored, and the objects behind its opaque values.
+
+    A driver gives its `journal`. On a disk, the history then keeps its pages and snapshots beside it.
+    """
 
     written_by: Literal["trialhead", "Ray"] = "trialhead"
 
     def __init__(
-        self,
-        state: RunState,
-        storage: Storage,
-        objects: Objects,
-        *,
-        driver_alive: bool = True,
-        notices: Sequence[str] = (),
-        damage: JournalDamagedError | None = None,
+        self, state: RunState, storage: Storage, objects: Objects, journal: JournalWriter | None = None
     ) -> None:
-        self.state, self.storage, self.objects = state, storage, objects
-        self.driver_alive, self.notices, self.damage = driver_alive, notices, damage
+        self._journal = journal if storage.local_root is not None else None
+        pages = Pages(f"{storage.local_root}/{snapshot.PAGES}" if self._journal else None)
+        super().__init__(state, pages, partial(read_journal, storage))
+        self.storage, self.objects = storage, objects
+        self.driver_alive = True
+        self.notices: Sequence[str] = ()  # What the journal's reader passed over at no loss.
+        self.damage: JournalDamagedError | None = None
+        self._snapshot_due = SNAPSHOT_EVERY
         self._staging: TemporaryDirectory[str] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_state, (self.state, self.storage, self.objects.trusted)
+    def __copy__(self) -> History:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
-    def apply(self, event: ev.Event) -> None:
-        fold.apply(self.state, event)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle stands alone, so it has every job, checkpoint and row."""
+        state = replace(self.state, jobs=dict(self.every_job), checkpoints=dict(self.every_checkpoint))
+        rows = [list(self.rows(job)) for job in state.jobs.values()]
+        return _unpickle, (state, rows, self.storage, self.objects.trusted)
 
     def settle(self) -> None:
-        """Lets finished work leave `state`. The driver calls it between turns."""
+        super().settle()
+        if self.events >= self._snapshot_due:
+            self._save_snapshot()
+
+    def driver_stopped(self) -> None:
+        """The driver calls it when its last event is flushed."""
+        self.driver_alive = False
+        if self.pages.end:
+            self._save_snapshot()
+        self._journal = None
+
+    def _save_snapshot(self) -> None:
+        live_work = len(self.state.jobs) + len(self.state.checkpoints)  # Each snapshot writes it again.
+        self._snapshot_due = self.events + max(SNAPSHOT_EVERY, 10 * live_work)
+        if self._journal and self._journal.history().is_read and (root := self.storage.local_root):
+            positions: list[Position] = []
+            self._journal.tell_position(positions.append)  # On a disk, at once.
+            if positions and positions[0].records == self.events:
+                snapshot.save(self, root, positions[0])
 
     @property
-    def every_job(self) -> Mapping[str, Job]:
-        """By id, in the order of creation. `state.jobs` may lack those that have ended."""
-        return self.state.jobs
+    def spec(self) -> RunSpec:
+        return self.state.spec
 
     @property
-    def every_checkpoint(self) -> Mapping[int, StoredCheckpoint]:
-        """`state.checkpoints` may lack those that are gone, and those of jobs that have left it."""
-        return self.state.checkpoints
+    def kind(self) -> ev.RunKind:
+        return self.state.kind
 
-    def job_at(self, index: int) -> Job:
-        return next(itertools.islice(self.state.jobs.values(), index, None))
-
-    def rows(self, job: Job) -> Sequence[Row]:
-        return job.rows
+    @property
+    def drivers(self) -> list[Driver]:
+        return self.state.drivers
 
     @property
     def name(self) -> str:
@@ -90,7 +115,7 @@ class History:
         """The outcome as people mean it. A driver also finishes when its one training job has failed."""
         if self.damage:
             return "damaged"
-        training = next(iter(self.state.jobs.values()), None) if self.state.kind == "train" else None
+        training = next(iter(self.all_jobs), None) if self.kind == "train" else None
         failed = self.outcome == "finished" and training is not None and training.status == "ERROR"
         return "failed" if failed else self.outcome
 
@@ -102,14 +127,19 @@ class History:
             return stopped.reason
         return None if self.driver_alive else DRIVER_GONE
 
+    def clock(self, now: float) -> float:
+        """Time stands still for a run that has no driver."""
+        return now if self.outcome == "running" or not self.drivers else self.drivers[-1].last_event_at
+
     @property
     def unreadable(self) -> tuple[str, ...]:
         """A sentence for each part of the run that could not be read."""
         return (str(self.damage),) if self.damage else ()
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> JobList:
         """The jobs that count as results: all but those that were cancelled before they started."""
-        return [job for job in self.state.jobs.values() if not job.cancelled]
+        jobs = self.all_jobs
+        return jobs.where("cancelled", not_) if any(jobs.values("cancelled")) else jobs
 
     def waiting_for(self, job: Job) -> str | None:
         """What stands between the job and its next start. None if it runs or has ended."""
@@ -135,31 +165,11 @@ class History:
         return self._staging.name
 
 
-def open_run(
-    path: str | os.PathLike[str], filesystem: Any = None, tolerant: bool = False, trust: bool = False
-) -> History:
-    """Reads a run's journal. Nothing is written or imported, and without `trust` nothing is unpickled.
-
-    With `tolerant`, a damaged journal gives the run as it was up to `damage`.
-    """
-    check_type("trust", trust, bool, "True or False")
-    storage, number = locate_sweep(open_storage(path, filesystem))
-    # Asked before and after, so that a driver which ends or starts meanwhile isn't taken for a killed one.
-    alive = lease_holder(storage) is not None
-    journal = read_journal(storage, tolerant=tolerant)
-    state = fold.replay(journal, number)
-    check_sweep_exists(state, storage)
-    if state.drivers and state.drivers[-1].stopped is None:
-        alive = alive or lease_holder(storage) is not None
-    alive, state.in_other_sweep = alive and not state.in_other_sweep, False
-    if not alive:
-        for event in unwritten_events(state, storage):
-            fold.apply(state, event)
-    objects = Objects(storage, journal.secrets, trusted=trust, reveals=False)
-    return History(
-        state, storage, objects, driver_alive=alive, notices=journal.notices, damage=journal.damage
-    )
-
-
-def _from_state(state: RunState, storage: Storage, trusted: bool = True) -> History:
-    return History(state, storage, Objects(storage, trusted=trusted, reveals=False), driver_alive=False)
+def _unpickle(state: RunState, rows: list[list[Row]], storage: Storage, trusted: bool) -> History:
+    run = History(state, storage, Objects(storage, trusted=trusted, reveals=False))
+    run.driver_alive = False
+    for job, its_rows in zip(state.jobs.values(), rows, strict=True):
+        run.adopt(job, its_rows)
+    for checkpoint in state.checkpoints.values():
+        run.catalog.describe_checkpoint(checkpoint, state.jobs[checkpoint.job])
+    return run

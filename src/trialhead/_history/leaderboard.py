@@ -3,89 +3,99 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterable
 
-from trialhead._core.rows import RowCursor
-from trialhead._core.score import FINITE, Standing, config_key, score, standings_of
-from trialhead._core.state import Job, RunState
+from trialhead._core.score import FINITE, Standing, ranked
+from trialhead._core.state import Job
+from trialhead._history.history import History
+from trialhead._history.ranking import entries_of
 
-
-class _Entry:
-    """Makes `heapq` give the best first."""
-
-    __slots__ = ("standing",)
-
-    def __init__(self, standing: Standing) -> None:
-        self.standing = standing
-
-    def __lt__(self, other: _Entry) -> bool:
-        return self.standing > other.standing
+_KEPT = 64
 
 
 class Leaderboard:
-    """Ranks as `get_best_result` does. Update a job when it reports, and when its status changes."""
+    """Ranks as `get_best_result` does. Update a job when it reports, and when its status changes.
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
-        self._cursors: dict[str, RowCursor] = {}
-        self._keys: dict[str, str] = {}
-        self._scores: dict[str, dict[str, float | None]] = {}  # By config, then by job.
-        self._current: dict[str, Standing] = {}  # Of the jobs with a finite score.
-        self._heap: list[_Entry] = []  # Also holds entries that have since been replaced.
-        self.update(state.jobs.values())
+    It keeps only the leaders. If too many of them fall back, it looks over the run's catalog again.
+    """
+
+    def __init__(self, run: History) -> None:
+        self._run = run
+        self._rebuild(_KEPT)
+
+    def _rebuild(self, size: int) -> None:
+        self._size = size
+        self._leaders: dict[str, Standing] = {}
+        self._floor: Standing | None = None  # No job outside `_leaders` stands higher.
+        self._repeats: dict[str, dict[int, None]] = {}  # The indexes of each config's jobs.
+        if (objective := self._run.spec.objective) is None:
+            return
+        jobs, sign = self._run.all_jobs, objective.signed(1)
+        columns = zip(jobs.values("status"), jobs.values("value"), jobs.values("config_key"), strict=True)
+        unrepeated = (
+            (status != "ERROR", sign * value, -index)
+            for index, (status, value, key) in enumerate(columns)
+            if key is None and value is not None and math.isfinite(value)
+        )
+        best = (-earliness for _, _, earliness in heapq.nlargest(size + 1, unrepeated))
+        self._rank([*best, *jobs.where("config_key").indexes])
 
     def update(self, changed: Iterable[Job]) -> None:
-        state, objective = self._state, self._state.spec.objective
+        self._rank([job.index for job in changed])
+
+    def _rank(self, indexes: list[int]) -> None:
+        for standing in self._standings(indexes):
+            if standing.kind == FINITE:
+                self._leaders[standing.job] = standing
+            else:
+                self._leaders.pop(standing.job, None)
+        if len(self._leaders) > self._size:
+            *kept, dropped = heapq.nlargest(self._size + 1, self._leaders.values())
+            self._leaders = {standing.job: standing for standing in kept}
+            self._floor = max(dropped, self._floor or dropped)
+
+    def _standings(self, indexes: Iterable[int]) -> list[Standing]:
+        """Of these jobs, and of the other repeats of their configs."""
+        run, objective = self._run, self._run.spec.objective
+        jobs = run.all_jobs.at(indexes)
         if objective is None:
-            return
-        touched = {}
-        for job in changed:
-            known = self._cursors.pop(job.id, None)
-            stands, rows = (cursor := known or RowCursor()).advance(job)
-            if not job.ended:
-                self._cursors[job.id] = cursor
-            key = self._keys[job.id] = self._keys.get(job.id) or config_key(state, job)
-            scores = touched[key] = self._scores.setdefault(key, {})
-            if (latest := score(state, job, objective, rows=rows)) is not None or not (known and stands):
-                scores[job.id] = latest
-        for scores in touched.values():
-            for standing in standings_of(state, ((state.jobs[it], value) for it, value in scores.items())):
-                if standing.kind != FINITE:
-                    self._current.pop(standing.job, None)
-                elif standing != self._current.get(standing.job):
-                    self._current[standing.job] = standing
-                    heapq.heappush(self._heap, _Entry(standing))
-        if len(self._heap) > 2 * len(self._current) + 64:
-            self._heap = list(map(_Entry, self._current.values()))
-            heapq.heapify(self._heap)
+            return []
+        keys = jobs.values("config_key")
+        for index, key in zip(jobs.indexes, keys, strict=True):
+            if key is not None:
+                self._repeats.setdefault(key, {})[index] = None
+        with_repeats = set(jobs.indexes).union(*(self._repeats[key] for key in set(keys) - {None}))
+        return ranked(run.spec, entries_of(run, jobs.at(sorted(with_repeats)), objective))
 
     def top(self, count: int) -> list[Job]:
         """Best first."""
-        found: list[_Entry] = []
-        while self._heap and len(found) < count:
-            entry = heapq.heappop(self._heap)
-            if self._current.get(entry.standing.job) is entry.standing:
-                found.append(entry)
-        for entry in found:
-            heapq.heappush(self._heap, entry)
-        return [self._state.jobs[entry.standing.job] for entry in found]
+        best = heapq.nlargest(count, self._leaders.values())
+        if count and self._floor and (len(best) < count or best[-1] < self._floor):
+            self._rebuild(max(self._size, count))
+            best = heapq.nlargest(count, self._leaders.values())
+        return [self._run.every_job[standing.job] for standing in best]
 
     def best(self) -> Job | None:
         return next(iter(self.top(1)), None)
 
     def standing_of(self, job: Job) -> Standing | None:
         """None, unless its score is finite."""
-        return self._current.get(job.id)
+        return next(
+            (it for it in self._standings([job.index]) if it.job == job.id and it.kind == FINITE), None
+        )
 
     def value_of(self, job: Job) -> float | None:
         """The job's latest value, if it is finite."""
-        standing, objective = self._current.get(job.id), self._state.spec.objective
-        return objective.signed(standing.score) if standing and objective else None
+        value: float | None = self._run.all_jobs.at([job.index]).values("value")[0]
+        return value if value is not None and math.isfinite(value) else None
 
     def failed_but_better(self) -> Job | None:
-        """The job that only its failure keeps from being the best. This looks at every job."""
+        """The job that only its failure keeps from being the best. This looks at every job that failed."""
         best = self.best()
-        if best is None or best.status == "ERROR" or not self._state.counts.get("ERROR"):
+        if best is None or best.status == "ERROR" or not self._run.state.counts.get("ERROR"):
             return None
-        failed = max((it for it in self._current.values() if not it.did_not_fail), default=None)
-        return self._state.jobs[failed.job] if failed and failed.mean > self._current[best.id].mean else None
+        scored = self._run.all_jobs.among("status", "ERROR").where("value", lambda value: value is not None)
+        failed = next((it for it in self._standings(scored.indexes) if not it.did_not_fail), None)
+        is_better = failed and failed.kind == FINITE and failed.mean > self._leaders[best.id].mean
+        return self._run.every_job[failed.job] if failed and is_better else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -10,9 +11,9 @@ from msgspec import Struct
 from trialhead._checkpoints import verify
 from trialhead._checkpoints.manifest import Fault
 from trialhead._checkpoints.removal import removal_progress
-from trialhead._core.state import StoredCheckpoint
+from trialhead._core.state import CheckpointState, StoredCheckpoint
 from trialhead._history.history import History
-from trialhead._history.sweeps import read_each_sweep
+from trialhead._history.reader import RunReader, read_each_sweep
 from trialhead._model.errors import TrialheadError
 from trialhead._model.units import format_moment
 from trialhead._storage import Storage, StorageError, map_in_threads
@@ -27,24 +28,32 @@ class LedgerEntry(Struct, frozen=True):
     unconfirmed: bool = False  # We had begun to delete it, and something else may have done the rest.
 
 
-def check_checkpoints(run: History, digests: bool = False, earlier_sweeps: bool = False) -> list[LedgerEntry]:
+def check_checkpoints(
+    run: History, digests: bool = False, earlier_sweeps: bool = False, deleted: bool = True
+) -> list[LedgerEntry]:
     """Oldest first. Compares sizes, or with `digests` reads every file. An unfinished upload is left out.
 
     `earlier_sweeps` adds those of the other sweeps of its name, unless the run was opened as one sweep.
+    Without `deleted`, those that we have deleted are left out too.
     """
     storage = run.storage
     has_others = run.state.earlier_folders and run.state.only_sweep is None
-    states = read_each_sweep(storage) if earlier_sweeps and has_others else [run.state]
-    saved = [it for state in states for it in state.checkpoints.values() if it.state != "uploading"]
+    sweeps = read_each_sweep(storage) if earlier_sweeps and has_others else [run]
+    states: list[CheckpointState] = ["present", "deleting", "missing", "damaged", "deleted"]
+    saved = [
+        sweep.every_checkpoint[number]
+        for sweep in sweeps
+        for number in sweep.catalog.checkpoints_in(*(states if deleted else states[:-1]))
+    ]
     newest = {it.path: it for it in saved}
     entries = map_in_threads(
         lambda it: _check(storage, it, digests, newest[it.path] is not it), saved, storage.transfers
     )
     while run.driver_alive and (lost := [n for n, entry in enumerate(entries) if _may_be_outdated(entry)]):
         # It may have deleted or moved one since we read the journal. If so, it wrote that down first.
-        newer = {_key(it): it for state in read_each_sweep(storage) for it in state.checkpoints.values()}
+        newer = RunReader(storage, run.state.only_sweep, tolerant=True).read_on().every_checkpoint
         before = {n: entries[n].checkpoint for n in lost}
-        now = {n: newer.get(_key(it), it) for n, it in before.items()}
+        now = {n: _later_state_of(it, newer) for n, it in before.items()}
         changed = [n for n in lost if (now[n].state, now[n].path) != (before[n].state, before[n].path)]
         if not changed:
             break
@@ -57,8 +66,9 @@ def _may_be_outdated(entry: LedgerEntry) -> bool:
     return bool(entry.detail) and entry.checkpoint.state in ("present", "deleting")
 
 
-def _key(checkpoint: StoredCheckpoint) -> tuple[int, float]:
-    return checkpoint.id, checkpoint.begun_at
+def _later_state_of(checkpoint: StoredCheckpoint, newer: Mapping[int, StoredCheckpoint]) -> StoredCheckpoint:
+    found = newer.get(checkpoint.id, checkpoint)
+    return found if found.begun_at == checkpoint.begun_at else checkpoint  # Else it is another sweep's.
 
 
 def _check(

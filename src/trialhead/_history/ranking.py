@@ -1,18 +1,22 @@
-"""Checks what a caller wants trials ranked by, and says why none is the best."""
+"""Ranks a run's trials as a caller asks, and says why none is the best."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trialhead._core.rows import metric_of, result_of
-from trialhead._core.score import NAN, SCOPES, rank_of, score
-from trialhead._core.state import Job, Row, RunState
+from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, rank_of, ranked
+from trialhead._core.state import Job, Row
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
 from trialhead._model.checks import near_match
 from trialhead._model.specs import Mode, Objective
 from trialhead._model.units import count_of
 from trialhead._model.values import flatten
+
+_SEARCHED_FOR_KEYS = 2000
 
 
 def check_mode(mode: Any) -> Mode:
@@ -26,29 +30,53 @@ def check_scope(scope: str) -> None:
         raise ValueError(f"scope must be one of {', '.join(map(repr, SCOPES))}, not {scope!r}.")
 
 
-def best_row(state: RunState, job: Job, objective: Objective) -> Row | None:
-    ranks = ((rank_of(metric_of(state, job, row, objective.metric), objective), row) for row in job.rows)
+def entries_of(
+    run: History, jobs: Iterable[Job], objective: Objective, scope: str = "last"
+) -> Iterator[Entry]:
+    """The run's own score is in its catalog, so ranking by that loads no job."""
+    own = run.spec.objective
+    if not (isinstance(jobs, JobList) and scope == "last" and own and own.metric == objective.metric):
+        return (entry_of(run, job, objective, scope) for job in jobs)
+    scores = (None if value is None else objective.signed(value) for value in jobs.values("value"))
+    return map(
+        Entry, jobs.values("id"), jobs.indexes, jobs.values("status"), jobs.values("config_key"), scores
+    )
+
+
+def best_job(
+    run: History, jobs: Iterable[Job], objective: Objective, scope: str = "last", finite_only: bool = True
+) -> Job | None:
+    standings = ranked(run.spec, entries_of(run, jobs, objective, scope), finite_only)
+    if standings and standings[0].kind >= (FINITE if finite_only else NAN):
+        return run.every_job[standings[0].job]
+    return None
+
+
+def best_row(run: History, job: Job, objective: Objective) -> Row | None:
+    ranks = (
+        (rank_of(metric_of(run.state, job, it, objective.metric), objective), it) for it in run.rows(job)
+    )
     return max((it for it in ranks if it[0][0] > NAN), key=lambda it: it[0], default=(None, None))[1]
 
 
-def why_no_best(state: RunState, jobs: Sequence[Job], objective: Objective, scope: str = "last") -> str:
+def why_no_best(run: History, jobs: JobList, objective: Objective, scope: str = "last") -> str:
     """A sentence for when `best_job` found nothing."""
-    metric = objective.metric
-    scores = [value for job in jobs if (value := score(state, job, objective, scope)) is not None]
+    metric, delimiter = objective.metric, run.spec.delimiter
+    scores = [it.score for it in entries_of(run, jobs, objective, scope) if it.score is not None]
     if scores:
         what = "NaN" if all(map(math.isnan, scores)) else "NaN or infinite"
         which = "the only trial" if len(scores) == 1 else f"all {count_of(len(scores), 'trial')}"
         return f"{metric!r} was {what} in {which}{'' if len(scores) == len(jobs) else ' that reported it'}."
-    reporting = [job for job in jobs if job.rows]
+    reporting = jobs.where("row_count")[:_SEARCHED_FOR_KEYS]
     if not reporting:
-        failed = sum(job.status == "ERROR" for job in jobs)
+        failed = len(jobs.among("status", "ERROR"))
         return f"No trial reported anything ({count_of(len(jobs), 'trial')}, {failed} failed)."
-    delimiter = state.spec.delimiter
+    keys: set[Any] = set()
     for job in reporting:
-        value = flatten(result_of(state, job, job.rows[-1]), delimiter).get(metric)
+        value = flatten(result_of(run.state, job, job.last_row), delimiter).get(metric)
         if value is not None:
             return f"{metric!r} is not a number: trial {job.id} reported {value!r:.80}."
-    keys = {key for job in reporting for key in flatten(job.rows[-1].report.metrics, delimiter)}
+        keys.update(flatten(job.last_row.report.metrics, delimiter))
     return f"No trial reported {metric!r}. {name_the_keys(metric, keys)}"
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 
 from trialhead._core.rows import RowCursor, result_of
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
+from trialhead._history.history import History
 from trialhead._model.values import flatten
 
 _NOT_MEASURED = ("config", "pid", "timestamp")
@@ -44,13 +45,13 @@ class MetricStatistics:
         self._cursor = RowCursor()
         self._series: dict[str, _Series] = {}
 
-    def of(self, state: RunState, job: Job) -> dict[str, dict[str, float]]:
-        stands, rows = self._cursor.advance(job)
+    def of(self, run: History, job: Job) -> dict[str, dict[str, float]]:
+        stands, rows = self._cursor.advance(run.rows(job))
         if not stands:
             self._series.clear()
         for row in rows:
-            result = {k: v for k, v in result_of(state, job, row).items() if k not in _NOT_MEASURED}
-            for key, value in flatten(result, state.spec.delimiter).items():
+            result = {k: v for k, v in result_of(run.state, job, row).items() if k not in _NOT_MEASURED}
+            for key, value in flatten(result, run.spec.delimiter).items():
                 if isinstance(value, (int, float)):
                     if key not in self._series:
                         self._series[key] = _Series(value)

@@ -29,7 +29,7 @@ def encode(event: Event) -> bytes:
             return plain
     except (TypeError, ValueError, OverflowError, msgspec.MsgspecError):
         pass
-    tagged = _encode({"$": "tagged", "e": type(event).__name__, **_tag_field(event)})
+    tagged = _encode({"$": "tagged", "e": type(event).__name__, **tag_fields(event)})
     decode(tagged)
     return tagged
 
@@ -39,19 +39,21 @@ def decode(data: bytes) -> Event:
     try:
         if not data.startswith(_TAGGED):
             return _decode(data)
-        event: Event = msgspec.convert(_untag(msgspec.json.decode(data)), AnyEvent)
+        event: Event = msgspec.convert(untag(msgspec.json.decode(data)), AnyEvent)
     except (TypeError, KeyError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise ValueError(str(error)) from error
     return event
 
 
-def _tag_field(value: Any) -> Any:
+def tag_fields(value: Any) -> Any:
     """Fields have declared types, which tell tuples and structs apart. Inside a dict nothing does."""
     if isinstance(value, msgspec.Struct):
-        fields = {name: _tag_field(getattr(value, name)) for name in value.__struct_fields__}
+        fields = {name: tag_fields(getattr(value, name)) for name in value.__struct_fields__}
         return list(fields.values()) if value.__struct_config__.array_like else fields
-    if isinstance(value, (tuple, list)):
-        return [_tag_field(item) for item in value]
+    if isinstance(value, (tuple, list, set)):
+        return [tag_fields(item) for item in value]
+    if isinstance(value, dict) and isinstance(next(iter(value.values()), None), Event):
+        return {"$dict": [tag_fields(pair) for pair in value.items()]}
     return _tag(value)
 
 
@@ -102,13 +104,13 @@ _UNTAG: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _untag(value: Any) -> Any:
+def untag(value: Any) -> Any:
     if type(value) is list:
-        return [_untag(item) for item in value]
+        return [untag(item) for item in value]
     if type(value) is not dict:
         return value
     if len(value) == 1:
         ((key, item),) = value.items()
         if key.startswith("$"):
-            return _UNTAG[key](_untag(item))
-    return {key: _untag(item) for key, item in value.items()}
+            return _UNTAG[key](untag(item))
+    return {key: untag(item) for key, item in value.items()}

@@ -87,7 +87,7 @@ class JournalWriter:
         for thread in self._threads:
             thread.start()
 
-    def history(self) -> JournalReader:
+    def history(self) -> _EarlierEvents:
         """What earlier drivers wrote. It must be read to its end before the first `append`."""
         return self._history
 

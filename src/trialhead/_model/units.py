@@ -1,8 +1,9 @@
-"""Numbers as people read them."""
+"""Numbers and lists as people read them."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 
 def format_number(number: float) -> str:
@@ -37,3 +38,10 @@ def format_moment(t: float | None) -> str:
 
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def listing(items: Sequence[str], limit: int = 3, total: int | None = None) -> str:
+    """As in "a, b and 4 more". `total` is for when `items` are only the first few."""
+    total = len(items) if total is None else total
+    shown = [*items[:limit], f"{total - limit:,} more"] if total > limit else list(items)
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
-from trialhead._core.state import Job, RunState
-from trialhead._history.errors import final_failure
+from trialhead._core.state import Job
+from trialhead._history.catalog import by_cause
 from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._history.ranking import why_no_best
 from trialhead._model.specs import Reason
 from trialhead._model.units import count_of
-from trialhead._present.tables import label_of, reported_values, state_word
+from trialhead._present.tables import count_states, label_of, reported_values
 from trialhead._present.text import format_pairs, format_value, one_line, printable
 
 MAX_ERROR_GROUPS = 5
@@ -25,15 +24,15 @@ Fact = tuple[str, str]
 
 def tally(run: History) -> str:
     """As in "12 trials: 3 finished, 8 stopped early, 1 failed"."""
-    counts = Counter(map(state_word, run.jobs()))
+    counts = count_states(run.jobs())
     said = {"stopped": "stopped early", "waiting": "waiting" if run.outcome == "running" else "unfinished"}
     parts = [f"{counts[word]:,} {said.get(word, word)}" for word in _ORDER if counts[word]]
     return count_of(counts.total(), "trial") + (": " + ", ".join(parts) if parts else "")
 
 
-def best_text(state: RunState, board: Leaderboard, job: Job) -> str:
+def best_text(run: History, board: Leaderboard, job: Job) -> str:
     """As in "loss=0.3 in trial a1". Under `Repeater`, the value is the config's mean."""
-    objective, standing = state.spec.objective, board.standing_of(job)
+    objective, standing = run.spec.objective, board.standing_of(job)
     assert objective and standing
     value = f"{one_line(objective.metric)}={format_value(objective.signed(standing.mean))}"
     where = f", the mean of {standing.repeats} repeats, best in" if standing.repeats > 1 else " in"
@@ -41,15 +40,14 @@ def best_text(state: RunState, board: Leaderboard, job: Job) -> str:
 
 
 def facts_of(run: History, board: Leaderboard, more: Sequence[Fact] = ()) -> list[Fact]:
-    state = run.state
-    facts = _training_facts(run) if state.kind == "train" else _sweep_facts(run, board)
+    facts = _training_facts(run) if run.kind == "train" else _sweep_facts(run, board)
     facts += more
     facts += [("Error", text) for text in _error_groups(run)]
     facts.append(("Results", one_line(run.address)))
     if run.outcome in ("interrupted", "failed") and run.stop_reason is not None:
         facts.append(("Stopped", one_line(str(run.stop_reason).partition("\n")[0], 400)))
-    if run.outcome == "interrupted" and state.drivers:
-        facts.append(("Resume", printable(state.drivers[-1].started.resume_call)))
+    if run.outcome == "interrupted" and run.drivers:
+        facts.append(("Resume", printable(run.drivers[-1].started.resume_call)))
     return facts
 
 
@@ -60,38 +58,38 @@ def fact_lines(facts: list[Fact]) -> list[tuple[str, str]]:
 
 
 def _sweep_facts(run: History, board: Leaderboard) -> list[Fact]:
-    state, facts = run.state, [("Trials", tally(run))]
-    if state.search_ended is not None:
-        facts.append(("Search", _why_search_ended(state, state.search_ended)))
+    facts = [("Trials", tally(run))]
+    if run.state.search_ended is not None:
+        facts.append(("Search", _why_search_ended(run, run.state.search_ended)))
     if (best := board.best()) is not None:
-        facts.append(("Best", best_text(state, board, best)))
+        facts.append(("Best", best_text(run, board, best)))
         if best.result_config:
             facts.append(("Config", one_line(repr(best.result_config), MAX_CONFIG_CHARS)))
         if (failed := board.failed_but_better()) is not None:
-            facts.append(("Note", f"{best_text(state, board, failed)}, scored better and is passed over"))
-    elif state.spec.objective is not None and state.jobs:
-        facts.append(("Best", "none. " + printable(why_no_best(state, run.jobs(), state.spec.objective))))
+            facts.append(("Note", f"{best_text(run, board, failed)}, scored better and is passed over"))
+    elif run.spec.objective is not None and run.state.jobs_made:
+        facts.append(("Best", "none. " + printable(why_no_best(run, run.jobs(), run.spec.objective))))
     return facts
 
 
-def _why_search_ended(state: RunState, reason: Reason) -> str:
+def _why_search_ended(run: History, reason: Reason) -> str:
     if "trials" in reason.facts:  # It gives the count itself.
         return printable(reason.message)
-    ran, planned = sum(bool(job.attempts) for job in state.jobs.values()), state.spec.planned_jobs
+    ran, planned = len(run.all_jobs.where("attempts")), run.spec.planned_jobs
     share = f"{ran:,} of {count_of(planned, 'trial')}" if planned else count_of(ran, "trial")
     return f"{share} ran: {printable(reason.message)}"
 
 
 def _training_facts(run: History) -> list[Fact]:
-    state, facts = run.state, []
-    for job in state.jobs.values():
-        if job.rows:
-            last = job.rows[-1]
-            metrics = format_pairs(reported_values(state, last))
+    facts: list[Fact] = []
+    for job in run.all_jobs.where("attempts"):
+        if job.row_count:
+            last = job.last_row
+            metrics = format_pairs(reported_values(run, last))
             facts.append(("Latest", f"report {last.report.iteration}: {metrics}"))
         if job.checkpoints:
             facts.append(
-                ("Checkpoint", one_line(run.storage.uri_of(state.checkpoints[job.checkpoints[-1]].path)))
+                ("Checkpoint", one_line(run.storage.uri_of(run.every_checkpoint[job.checkpoints[-1]].path)))
             )
     return facts
 
@@ -99,14 +97,11 @@ def _training_facts(run: History) -> list[Fact]:
 def _error_groups(run: History) -> list[str]:
     if not run.state.counts.get("ERROR"):
         return []
-    groups: dict[tuple[str, ...], tuple[str, list[Job]]] = {}
-    for job in run.state.jobs.values():
-        if (failure := final_failure(job)) is not None:
-            groups.setdefault(failure.signature(), (failure.message, []))[1].append(job)
+    groups = by_cause(case for case in run.all_jobs.among("status", "ERROR").failures() if case.is_final)
     texts = []
-    for message, jobs in sorted(groups.values(), key=lambda group: -len(group[1]))[:MAX_ERROR_GROUPS]:
-        who = f" (trial {label_of(jobs[0])}" + (f" and {len(jobs) - 1:,} more)" if len(jobs) > 1 else ")")
-        texts.append(one_line(message.partition("\n")[0], 200) + who * (run.state.kind == "tune"))
+    for first, *others in groups[:MAX_ERROR_GROUPS]:
+        who = f" (trial {label_of(first.job)}" + (f" and {len(others):,} more)" if others else ")")
+        texts.append(one_line(first.failure.message.partition("\n")[0], 200) + who * (run.kind == "tune"))
     if len(groups) > MAX_ERROR_GROUPS:
         texts.append(f"and {len(groups) - MAX_ERROR_GROUPS:,} other kinds")
     return texts

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from trialhead._core.rows import FILLED_IN_KEYS
-from trialhead._core.state import Job, Row, RunState
+from trialhead._core.state import Job, Row
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._model.units import format_duration
 from trialhead._model.values import Values, flatten
@@ -59,12 +62,25 @@ def _least_width(column: Column) -> int:
 
 
 def state_word(job: Job) -> str:
+    return _state_word(job.status, job.cancelled, job.reason.kind if job.reason else None)
+
+
+def count_states(jobs: JobList) -> Counter[str]:
+    """How many have each `state_word`."""
+    counts: Counter[str] = Counter()
+    columns = zip(jobs.values("status"), jobs.values("cancelled"), jobs.values("reason"), strict=True)
+    for alike, count in Counter(columns).items():
+        counts[_state_word(*alike)] += count
+    return counts
+
+
+def _state_word(status: str, cancelled: bool, reason: str | None) -> str:
     """A trial that a scheduler, stopper or budget cut short is "stopped"; one that ran its course is not."""
-    if job.status != "TERMINATED":
-        return _WORDS[job.status]
-    if job.cancelled:
+    if status != "TERMINATED":
+        return _WORDS[status]
+    if cancelled:
         return "cancelled"
-    return "finished" if job.reason is None or job.reason.kind in _RAN_ITS_COURSE else "stopped"
+    return "finished" if reason is None or reason in _RAN_ITS_COURSE else "stopped"
 
 
 def label_of(job: Job) -> str:
@@ -72,23 +88,23 @@ def label_of(job: Job) -> str:
     return one_line(job.id if job.name.endswith(job.id) else job.name, 32)
 
 
-def chosen_values(state: RunState, job: Job) -> Values:
+def chosen_values(run: History, job: Job) -> Values:
     """What the search chose, as it was at the latest report. With nothing chosen, the whole config."""
-    flat = flatten(job.result_config, state.spec.delimiter)
+    flat = flatten(job.result_config, run.spec.delimiter)
     return {key: flat.get(key, value) for key, value in job.varied.items()} or flat
 
 
-def reported_values(state: RunState, row: Row) -> Values:
-    flat = flatten(row.report.metrics, state.spec.delimiter)
-    return flat if state.kind == "train" else {k: v for k, v in flat.items() if k not in FILLED_IN_KEYS}
+def reported_values(run: History, row: Row) -> Values:
+    flat = flatten(row.report.metrics, run.spec.delimiter)
+    return flat if run.kind == "train" else {k: v for k, v in flat.items() if k not in FILLED_IN_KEYS}
 
 
-def worth_showing(state: RunState, board: Leaderboard, limit: int) -> list[Job]:
+def worth_showing(run: History, board: Leaderboard, limit: int) -> list[Job]:
     """Running jobs, recent failures, the best, then the latest. The cost does not grow with the run."""
-    chosen = {job.id: job for job in islice(state.live.values(), max(1, limit - min(3, limit // 3)))}
-    recent = islice(reversed(state.jobs.values()), _SEARCHED_FOR_FAILURES if state.counts.get("ERROR") else 0)
-    failed = islice((job for job in recent if job.status == "ERROR"), min(3, limit // 4))
-    for job in (*board.top(1), *failed, *board.top(limit), *islice(reversed(state.jobs.values()), limit)):
+    chosen = {job.id: job for job in islice(run.state.live.values(), max(1, limit - min(3, limit // 3)))}
+    newest_first = run.all_jobs[::-1]
+    failed = newest_first[:_SEARCHED_FOR_FAILURES].among("status", "ERROR")[: min(3, limit // 4)]
+    for job in (*board.top(1), *failed, *board.top(limit), *newest_first[:limit]):
         if len(chosen) < limit and not job.cancelled:
             chosen.setdefault(job.id, job)
     ranked = {job.id: place for place, job in enumerate(board.top(2 * limit))}
@@ -101,10 +117,10 @@ def worth_showing(state: RunState, board: Leaderboard, limit: int) -> list[Job]:
     return sorted(chosen.values(), key=order)
 
 
-def trial_table(state: RunState, jobs: Sequence[Job], board: Leaderboard, now: float | None = None) -> Table:
-    best, objective = board.best(), state.spec.objective
-    parameters = [chosen_values(state, job) for job in jobs]
-    metrics = [reported_values(state, job.rows[-1]) if job.rows else {} for job in jobs]
+def trial_table(run: History, jobs: Sequence[Job], board: Leaderboard, now: float | None = None) -> Table:
+    best, objective = board.best(), run.spec.objective
+    parameters = [chosen_values(run, job) for job in jobs]
+    metrics = [reported_values(run, job.last_row) if job.row_count else {} for job in jobs]
     if objective is not None:
         for job, values in zip(jobs, metrics, strict=True):
             if (ranked_by := board.value_of(job)) is not None:
@@ -113,24 +129,26 @@ def trial_table(state: RunState, jobs: Sequence[Job], board: Leaderboard, now: f
         Column("trial", [label_of(job) for job in jobs], need=9),
         Column("state", [_shown_state(job) for job in jobs], need=7),
         *_value_columns(parameters, None, MAX_PARAMETERS, need=3),
-        Column("iter", [str(job.rows[-1].report.iteration) if job.rows else "" for job in jobs], True, 5),
+        Column(
+            "iter", [str(job.last_row.report.iteration) if job.row_count else "" for job in jobs], True, 5
+        ),
         Column("time", [_time_of(job, now or time.time()) for job in jobs], True, 2),
         *_value_columns(metrics, objective.metric if objective else None, MAX_METRICS, need=1),
     ]
     looks = ["best" if job is best else state_word(job) for job in jobs]
-    return Table(columns, looks, len(state.jobs) - len(jobs))
+    return Table(columns, looks, run.state.jobs_made - len(jobs))
 
 
-def report_table(state: RunState, job: Job, limit: int) -> Table:
+def report_table(run: History, job: Job, limit: int) -> Table:
     """The latest reports of one job."""
-    rows = job.rows[-limit:]
+    rows = run.rows(job)[-limit:]
     columns = [
         Column("report", [str(row.report.iteration) for row in rows], True, 9),
         Column("time", [format_duration(row.report.total_s) for row in rows], True, 2),
-        *_value_columns([reported_values(state, row) for row in rows], None, 2 * MAX_METRICS, need=3),
+        *_value_columns([reported_values(run, row) for row in rows], None, 2 * MAX_METRICS, need=3),
     ]
     if any(row.report.checkpoint is not None for row in rows):
-        columns.append(Column("checkpoint", [_checkpoint_of(state, row) for row in rows], need=1))
+        columns.append(Column("checkpoint", [_checkpoint_of(run, row) for row in rows], need=1))
     return Table(columns, ["finished"] * len(rows))
 
 
@@ -159,9 +177,9 @@ def _time_of(job: Job, now: float) -> str:
     return format_duration(last.start_total_s + max(0.0, (last.ended_at or now) - began))
 
 
-def _checkpoint_of(state: RunState, row: Row) -> str:
+def _checkpoint_of(run: History, row: Row) -> str:
     if row.report.checkpoint is None:
         return ""
-    stored = state.checkpoints[row.report.checkpoint]
+    stored = run.every_checkpoint[row.report.checkpoint]
     name = one_line(stored.path.rpartition("/")[2], 44)
     return name if stored.state == "present" else f"({stored.state})"

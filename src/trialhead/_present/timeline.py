@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from trialhead._core.state import Attempt, Job, RunState
+from trialhead._core.state import Attempt, Job
+from trialhead._history.history import History
 from trialhead._model import events as ev
 from trialhead._present.tables import label_of
 
@@ -39,20 +40,20 @@ class _Meeting(NamedTuple):
     in_background: bool
 
 
-def lanes_of(state: RunState, until: float) -> list[Lane]:
+def lanes_of(run: History, until: float) -> list[Lane]:
     """A lane for each of a trainer's ranks and each slot that trials took turns in, then the queue's."""
     ranks: dict[tuple[str, int], list[Span]] = defaultdict(list)
     turns: dict[str, list[list[Span]]] = defaultdict(list)
     waits: list[list[Span]] = []
     uploads: list[list[Span]] = []
-    hosts = {node.id: node.host for node in state.nodes}
-    for job in state.jobs.values():
+    hosts = {node.id: node.host for node in run.state.nodes}
+    for job in run.all_jobs:
         waits += ([span] for span in waits_of(job, until))
         reports: dict[int, list[ev.Reported]] = defaultdict(list)
-        for row in job.rows:
+        for row in run.rows(job):
             reports[row.attempt.number].append(row.report)
         for attempt in job.attempts:
-            meetings = _meetings(state, attempt, reports[attempt.number])
+            meetings = _meetings(run, attempt, reports[attempt.number])
             uploads += (
                 [Span(it.at, it.report.t, "upload", job, attempt.number)]
                 for it in meetings
@@ -61,7 +62,7 @@ def lanes_of(state: RunState, until: float) -> list[Lane]:
             for rank, slot in enumerate(attempt.slots[: max(1, len(attempt.slots) - job.request.spare)]):
                 spans = [it for it in _spans(job, attempt, rank, meetings, until) if it.end > it.start]
                 host = hosts.get(slot.node, slot.node)
-                if state.kind == "train" and job.index == 0:
+                if run.kind == "train" and job.index == 0:
                     ranks[host, rank] += spans
                 elif spans:
                     turns[host].append(spans)
@@ -81,11 +82,11 @@ def waits_of(job: Job, until: float) -> Iterator[Span]:
             yield Span(start, end, "waiting", job, number)
 
 
-def _meetings(state: RunState, attempt: Attempt, reports: Sequence[ev.Reported]) -> list[_Meeting]:
+def _meetings(run: History, attempt: Attempt, reports: Sequence[ev.Reported]) -> list[_Meeting]:
     """Only the reports at which someone waited or uploaded. A report is recorded after its upload."""
 
     def arrival(report: ev.Reported) -> float:
-        return report.t if report.checkpoint is None else state.checkpoints[report.checkpoint].begun_at
+        return report.t if report.checkpoint is None else run.every_checkpoint[report.checkpoint].begun_at
 
     def step_of(report: ev.Reported) -> float:
         return report.step_s + (report.barrier_s[0] if report.barrier_s else 0.0)
@@ -145,13 +146,13 @@ def _packed(group: str, noun: str, turns: list[list[Span]]) -> list[Lane]:
     return lanes
 
 
-def began_at(state: RunState) -> float:
-    return state.created.t if state.created else 0.0
+def began_at(run: History) -> float:
+    return run.state.created.t if run.state.created else 0.0
 
 
-def trace_events(state: RunState, lanes: Sequence[Lane]) -> Iterator[dict[str, Any]]:
+def trace_events(run: History, lanes: Sequence[Lane]) -> Iterator[dict[str, Any]]:
     """Chrome's trace format: a process for each group, a thread for each lane, whole microseconds."""
-    zero, groups = began_at(state), list(dict.fromkeys(lane.group for lane in lanes))
+    zero, groups = began_at(run), list(dict.fromkeys(lane.group for lane in lanes))
     for pid, group in enumerate(groups, 1):
         yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": group}}
         yield {"ph": "M", "name": "process_sort_index", "pid": pid, "tid": 0, "args": {"sort_index": pid}}

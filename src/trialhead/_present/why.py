@@ -12,13 +12,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from trialhead._core.rows import FILLED_IN_KEYS
-from trialhead._diagnose import Finding, diagnose
-from trialhead._diagnose.gather import gather
+from trialhead._diagnose import Finding, diagnose, gather
 from trialhead._diagnose.trials import thinned
-from trialhead._diagnose.wording import listing
 from trialhead._history.history import History
 from trialhead._model.specs import Mode, Objective
-from trialhead._model.units import count_of
+from trialhead._model.units import count_of, listing
 from trialhead._model.values import flatten
 from trialhead._present.text import one_line, printable
 
@@ -40,24 +38,24 @@ class Findings(list[Finding]):
 
 def why(run: History, check_storage: bool = True) -> Findings:
     """The run's findings, worst first. `check_storage` looks for every checkpoint that should exist."""
-    return Findings(diagnose(run.state, gather(run, check_storage), time.time()))
+    return Findings(diagnose(run, gather(run, check_storage), time.time()))
 
 
 def judge_by(run: History, metric: str | None, mode: Mode | None) -> None:
     """Replaces the objective in this view of the run. What is left out stays as it is."""
-    state, own = run.state, run.state.spec.objective
-    metric = metric or (own.metric if own else state.spec.metric)
+    own = run.spec.objective
+    metric = metric or (own.metric if own else run.spec.metric)
     mode = mode or (own.mode if own and own.metric == metric else None)
     if metric is None or mode is None:
         raise ValueError(
             f"The run does not say which {'mode' if metric else 'metric'} to use. Give --metric and --mode."
         )
-    rows = (row for job in thinned(run.jobs()) for row in (*job.rows[:2], *job.rows[-2:]))
-    reported = {str(key) for row in rows for key in flatten(row.report.metrics, state.spec.delimiter)}
+    rows = (row for job in thinned(run.jobs()) for row in (*run.rows(job)[:2], *run.rows(job)[-2:]))
+    reported = {str(key) for row in rows for key in flatten(row.report.metrics, run.spec.delimiter)}
     if reported and metric not in reported and metric not in FILLED_IN_KEYS:
         raise ValueError(f"No trial reported {metric!r}. They reported {listing(sorted(reported), 10)}.")
-    state.spec = replace(state.spec, objective=Objective(metric, mode), metric=None)
-    for driver in state.drivers:
+    run.state.spec = replace(run.spec, objective=Objective(metric, mode), metric=None)
+    for driver in run.drivers:
         driver.started.search.pop("guesses", None)
 
 

@@ -10,7 +10,7 @@ from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from trialhead._core.rows import FILLED_IN_KEYS, last_result_of
-from trialhead._core.score import FINITE, ranked
+from trialhead._core.score import FINITE, Standing, ranked
 from trialhead._history import ranking
 from trialhead._history.errors import final_failure
 from trialhead._model.specs import Objective
@@ -31,7 +31,7 @@ _STATUS_ORDER = ("RUNNING", "PAUSED", "PENDING", "TERMINATED", "ERROR")
 
 
 class ProgressReporter:
-    """Override `should_report` and `report`."""
+    """The base of classes that show a sweep's progress. Override `should_report` and `report`."""
 
     def setup(
         self,
@@ -41,23 +41,53 @@ class ProgressReporter:
         mode: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """Once, before the first trial."""
+        """Is called once, before the first trial.
+
+        Args:
+            start_time: When the sweep began, in seconds since the epoch.
+            total_samples: How many trials are planned, if that is known.
+            metric: The sweep's metric.
+            mode: The sweep's mode, "min" or "max".
+            **kwargs: Reserved for later arguments.
+        """
 
     def should_report(self, trials: list[Trial], done: bool = False) -> bool:
-        """Asked several times a second, and once at the end with `done`."""
+        """Returns whether to call `report` now. It is asked several times a second.
+
+        Args:
+            trials: All trials so far.
+            done: True for the last call, when the sweep has ended.
+        """
         raise NotImplementedError
 
     def report(self, trials: list[Trial], done: bool, *sys_info: Any) -> None:
+        """Shows the progress.
+
+        Args:
+            trials: All trials so far.
+            done: True for the last call, when the sweep has ended.
+            *sys_info: Lines of text about the scheduler and the resources.
+        """
         raise NotImplementedError
 
 
 class TuneReporterBase(ProgressReporter):
-    """A status table, at most every `max_report_frequency` seconds.
+    """The base of the reporters that show a status table.
 
-    `metric_columns` and `parameter_columns` are flat keys, or a dict from key to heading. By default they
-    are the usual metrics with `infer_limit` reported ones, and whatever the search chose. `metric` and `mode`
-    default to the run's, and name the best trial. With `print_intermediate_tables=False` only the last
-    report has the table.
+    Args:
+        metric_columns: Flat metric names, or a dict from name to heading. By default, the usual metrics and
+            `infer_limit` reported ones.
+        parameter_columns: Flat config keys, or a dict from key to heading. By default, what the search chose.
+        total_samples: The number of trials to show as planned. By default, the sweep's.
+        max_progress_rows: How many trials a table lists. The last table lists all.
+        max_error_rows: How many errors a table lists. The last table lists all.
+        max_column_length: How many characters a cell may have.
+        max_report_frequency: The least number of seconds between two reports.
+        infer_limit: How many reported metrics get a column, if `metric_columns` is not given.
+        print_intermediate_tables: If False, only the last report has the table.
+        metric: The metric that names the best trial. By default, the sweep's.
+        mode: "min" or "max". By default, the sweep's.
+        sort_by_metric: Whether to list the best trials first.
     """
 
     DEFAULT_COLUMNS: Mapping[str, str] = {
@@ -116,10 +146,22 @@ class TuneReporterBase(ProgressReporter):
             )
 
     def add_metric_column(self, metric: str, representation: str | None = None) -> None:
+        """Adds a column for a metric. After that, no others are inferred.
+
+        Args:
+            metric: Its flat name.
+            representation: The heading. By default, the name.
+        """
         self._infers_metrics = False
         _add(self._metric_columns, metric, representation)
 
     def add_parameter_column(self, parameter: str, representation: str | None = None) -> None:
+        """Adds a column for a config key.
+
+        Args:
+            parameter: The flat key.
+            representation: The heading. By default, the key.
+        """
         _add(self._parameter_columns, parameter, representation)
 
     def should_report(self, trials: list[Trial], done: bool = False) -> bool:
@@ -136,14 +178,14 @@ class TuneReporterBase(ProgressReporter):
         lines = [f"== Status after {format_duration(time.time() - self._start_time)} =="]
         lines += [one_line(line) for info in sys_info if info for line in str(info).splitlines()]
         if trials and self._metric and self._mode:
-            state, objective = trials[0]._run.state, Objective(self._metric, self._mode)
-            best = ranked(state, (trial._job for trial in trials), objective)[0]
+            run, objective = trials[0]._run, Objective(self._metric, self._mode)
+            best = _ranked(trials, objective)[0]
             if best.kind == FINITE:
-                job = state.jobs[best.job]
+                job = run.every_job[best.job]
                 value = format_pairs({self._metric: objective.signed(best.mean)})
                 value += f", the mean of {best.repeats} repeats" * (best.repeats > 1)
                 lines.append(
-                    f"Current best trial: {job.id} with {value} ({format_pairs(chosen_values(state, job))})"
+                    f"Current best trial: {job.id} with {value} ({format_pairs(chosen_values(run, job))})"
                 )
         return [*lines, f"Number of trials: {len(trials)}{planned}" + (f" ({by_status})" if trials else "")]
 
@@ -167,12 +209,8 @@ class TuneReporterBase(ProgressReporter):
     def _choose(self, trials: list[Trial], limit: int) -> list[Trial]:
         """Each status gets a fair share of the rows."""
         if self._sort_by_metric and self._metric and self._mode:
-            by_id, objective = (
-                {trial.trial_id: trial for trial in trials},
-                Objective(self._metric, self._mode),
-            )
-            standings = ranked(trials[0]._run.state, (trial._job for trial in trials), objective)
-            trials = [by_id[standing.job] for standing in standings]
+            by_id = {trial.trial_id: trial for trial in trials}
+            trials = [by_id[it.job] for it in _ranked(trials, Objective(self._metric, self._mode))]
         groups = [[trial for trial in trials if trial.status == status] for status in _STATUS_ORDER]
         chosen = set(islice(filter(None, chain.from_iterable(zip_longest(*groups))), limit))
         return [trial for group in groups for trial in group if trial in chosen]
@@ -221,16 +259,20 @@ class TuneReporterBase(ProgressReporter):
 
 
 class CLIReporter(TuneReporterBase):
-    """Prints the status table as plain text."""
+    """Prints the status table as plain text. It takes the arguments of `TuneReporterBase`."""
 
     def report(self, trials: list[Trial], done: bool, *sys_info: Any) -> None:
         write(self._progress_str(trials, done, *sys_info) + "\n")
 
 
 class JupyterNotebookReporter(TuneReporterBase):
-    """Shows the status table as HTML: in place with `overwrite`, else anew each time.
+    """Shows the status table as HTML.
 
     Outside a notebook it prints text.
+
+    Args:
+        overwrite: Whether each table takes the place of the one before.
+        **kwargs: The arguments of `TuneReporterBase`.
     """
 
     def __init__(self, *, overwrite: bool = True, **kwargs: Any) -> None:
@@ -256,6 +298,11 @@ class JupyterNotebookReporter(TuneReporterBase):
         lines = self._status_lines(trials, sys_info)
         html = "".join(f"<div>{escape(line)}</div>" for line in lines)
         self._display.show(html + "".join(map(table_html, self._tables(trials, done))), "\n".join(lines))
+
+
+def _ranked(trials: list[Trial], objective: Objective) -> list[Standing]:
+    run = trials[0]._run
+    return ranked(run.spec, ranking.entries_of(run, (trial._job for trial in trials), objective))
 
 
 def _headings(argument: str, columns: Columns) -> dict[str, str]:

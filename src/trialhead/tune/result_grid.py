@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from trialhead._history import History
+from trialhead._core.state import Job
+from trialhead._history import History, frames, ranking
+from trialhead._history.catalog import JobList
+from trialhead._model.layout import sweep_address
+from trialhead._model.specs import Objective
 from trialhead._result import Result
-from trialhead.tune.analysis import ExperimentAnalysis
+from trialhead.tune.checkpoint import Checkpoint
+from trialhead.tune.result import DEFAULT_METRIC
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -19,57 +24,88 @@ __all__ = ["ResultGrid"]
 _SHOWN_IN_REPR = 10
 
 
-class ResultGrid:
-    """One `Result` for each trial, in the order in which the trials were made."""
+class _Analysis(Protocol):
+    def _grid(self) -> ResultGrid: ...
 
-    def __init__(self, experiment_analysis: ExperimentAnalysis | History) -> None:
-        if isinstance(experiment_analysis, History):
-            experiment_analysis = ExperimentAnalysis._of(experiment_analysis)
-        if not isinstance(experiment_analysis, ExperimentAnalysis):
+
+class ResultGrid:
+    """One `Result` for each trial, in the order in which the trials were made.
+
+    It works like a list. A result is loaded when it is first asked for.
+
+    Args:
+        experiment_analysis: The `ExperimentAnalysis` of a stored run.
+    """
+
+    def __init__(self, experiment_analysis: _Analysis | History) -> None:
+        source = experiment_analysis
+        if isinstance(source, History):
+            self._show(source, source.jobs())
+        elif hasattr(source, "_grid"):
+            vars(self).update(vars(source._grid()))
+        else:
             raise TypeError(
-                f"ResultGrid takes an ExperimentAnalysis, not {experiment_analysis!r}. To read a stored run, "
+                f"ResultGrid takes an ExperimentAnalysis, not {source!r}. To read a stored run, "
                 "use ResultGrid(ExperimentAnalysis(path))."
             )
-        self._experiment_analysis = experiment_analysis
-        self._results = [experiment_analysis._result_of(trial) for trial in experiment_analysis.trials]
+
+    @classmethod
+    def _of(cls, run: History, indexes: Iterable[int], metric: str | None, mode: str | None) -> ResultGrid:
+        grid = cls.__new__(cls)
+        grid._show(run, run.all_jobs.at(indexes), metric, mode)
+        return grid
+
+    def _show(self, run: History, jobs: JobList, metric: str | None = None, mode: str | None = None) -> None:
+        objective = run.spec.objective
+        self._run, self._jobs = run, jobs
+        self._metric = metric or (objective.metric if objective else run.spec.metric)
+        self._mode = ranking.check_mode(mode) if mode else objective.mode if objective else None
+        self._results: dict[int, Result] = {}  # By the job's index.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ResultGrid, (self._experiment_analysis,)
+        return ResultGrid._of, (self._run, self._jobs.indexes, self._metric, self._mode)
 
     def __len__(self) -> int:
-        return len(self._results)
+        return len(self._jobs)
 
     def __iter__(self) -> Iterator[Result]:
-        return iter(self._results)
+        return map(self._result_of, self._jobs)
 
     @overload
     def __getitem__(self, index: int) -> Result: ...
     @overload
     def __getitem__(self, index: slice) -> list[Result]: ...
     def __getitem__(self, index: int | slice) -> Result | list[Result]:
-        return self._results[index]
+        if isinstance(index, slice):
+            return list(map(self._result_of, self._jobs[index]))
+        return self._result_of(self._jobs[index])
 
     @property
     def experiment_path(self) -> str:
         """The run's folder, on `filesystem`."""
-        return self._experiment_analysis.experiment_path
+        path, number = self._run.storage.path, self._run.state.only_sweep
+        return path if number is None else sweep_address(path, number)
 
     @property
     def filesystem(self) -> Any:
-        return self._experiment_analysis._run.storage.filesystem
+        """The PyArrow filesystem that holds the run."""
+        return self._run.storage.filesystem
 
     @property
     def errors(self) -> list[Exception]:
-        return [result.error for result in self._results if result.error is not None]
+        """The error of each trial that failed."""
+        failed = map(self._result_of, self._jobs.among("status", "ERROR"))
+        return [result.error for result in failed if result.error is not None]
 
     @property
     def num_errors(self) -> int:
-        return sum(trial.status == "ERROR" for trial in self._experiment_analysis.trials)
+        """How many trials failed."""
+        return self._jobs.values("status").count("ERROR")
 
     @property
     def num_terminated(self) -> int:
         """How many trials ended without an error."""
-        return sum(trial.status == "TERMINATED" for trial in self._experiment_analysis.trials)
+        return self._jobs.values("status").count("TERMINATED")
 
     def get_best_result(
         self,
@@ -78,32 +114,81 @@ class ResultGrid:
         scope: str = "last",
         filter_nan_and_inf: bool = True,
     ) -> Result:
-        """The result of the best trial. If no trial can be ranked, a `RuntimeError` says why.
+        """Returns the result of the best trial.
 
         A failed trial wins only if no other has a finite score. Under `Repeater`, it is the best repeat of
-        the config with the best mean.
+        the config with the best mean. A lone trial is the best, whatever it reported.
 
-        `metric` and `mode` default to the run's. `scope` says what stands for a trial: its `"last"` value,
-        the best of `"all"`, or a mean (`"avg"`, `"last-5-avg"`, `"last-10-avg"`).
+        Args:
+            metric: What to rank by. By default, the run's metric.
+            mode: "min" or "max". By default, the run's mode.
+            scope: What stands for a trial: its "last" value, the best of "all", or a mean ("avg",
+                "last-5-avg" or "last-10-avg").
+            filter_nan_and_inf: If False, infinity counts as a number, and NaN wins where there is no other.
+
+        Raises:
+            RuntimeError: If no trial can be ranked. It says why.
         """
-        analysis = self._experiment_analysis
-        best = analysis.get_best_trial(metric, mode, scope, filter_nan_and_inf)
+        best = self._best_job(metric, mode, scope, filter_nan_and_inf)
         if best is None:
-            raise RuntimeError(analysis._why_no_best(metric, mode, scope))
-        return self._results[analysis.trials.index(best)]
+            raise RuntimeError(self._why_no_best(metric, mode, scope))
+        return self._result_of(best)
 
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> DataFrame:
-        """One row for each trial that reported: its last, or its best by `filter_metric`."""
-        return self._experiment_analysis.dataframe(filter_metric, filter_mode)
+        """Returns one row for each trial that reported: its last report, or else its best.
+
+        Args:
+            filter_metric: Take each trial's best report by this metric.
+            filter_mode: "min" or "max". If only one of the two is given, the other is the run's.
+        """
+        objective = self._objective(filter_metric, filter_mode) if filter_metric or filter_mode else None
+        run, reporting, records, ranked = self._run, self._jobs.where("row_count"), [], False
+        for job in reporting:
+            best = ranking.best_row(run, job, objective) if objective else None
+            ranked = ranked or best is not None
+            records.append({**frames.flat_result(run, job, best or job.last_row), "logdir": job.id})
+        if objective and reporting and not ranked and not any(objective.metric in row for row in records):
+            raise ValueError(ranking.why_no_best(run, reporting, objective))
+        return frames.frame_of(records)
 
     def why(self) -> Findings:
-        """What `trialhead why` finds in this run: a list, worst first. Print it to read it."""
+        """Returns what `trialhead why` finds in this run: a list, worst first. Print it to read it."""
         from trialhead._present.why import why
 
-        return why(self._experiment_analysis._run)
+        return why(self._run)
 
     def __repr__(self) -> str:
-        shown = [repr(result).replace("\n", "\n  ") for result in self._results[:_SHOWN_IN_REPR]]
+        shown = [repr(result).replace("\n", "\n  ") for result in self[:_SHOWN_IN_REPR]]
         if len(self) > _SHOWN_IN_REPR:
             shown.append(f"... and {len(self) - _SHOWN_IN_REPR:,} more")
         return "ResultGrid<[\n  " + ",\n  ".join(shown) + "\n]>"
+
+    def _result_of(self, job: Job) -> Result:
+        if job.index not in self._results:
+            self._results[job.index] = Result._of(self._run, job, Checkpoint)
+        return self._results[job.index]
+
+    def _best_job(self, metric: str | None, mode: str | None, scope: str, finite_only: bool) -> Job | None:
+        ranking.check_scope(scope)
+        if mode is not None:
+            ranking.check_mode(mode)
+        if len(self) == 1:
+            return self._jobs[0]
+        return ranking.best_job(self._run, self._jobs, self._objective(metric, mode), scope, finite_only)
+
+    def _objective(self, metric: str | None = None, mode: str | None = None) -> Objective:
+        """What to rank by, with the defaults filled in."""
+        metric, mode = metric or self._metric, mode or self._mode
+        if not metric and any(job.last and DEFAULT_METRIC in job.last.report.metrics for job in self._jobs):
+            metric = DEFAULT_METRIC
+        if not metric or not mode:
+            missing = " and ".join(name for name, given in (("metric", metric), ("mode", mode)) if not given)
+            raise ValueError(
+                f"Ranking trials needs a {missing}. Pass metric='...' and mode='min' or 'max', here or "
+                "to TuneConfig."
+            )
+        return Objective(metric, ranking.check_mode(mode))
+
+    def _why_no_best(self, metric: str | None = None, mode: str | None = None, scope: str = "last") -> str:
+        why = ranking.why_no_best(self._run, self._jobs, self._objective(metric, mode), scope)
+        return f"There is no best trial. {why}"

@@ -113,7 +113,7 @@ class Tuner:
             path: A run's folder or URI.
             storage_filesystem: A pyarrow or fsspec filesystem that `path` is on.
         """
-        from trialhead._history.sweeps import locate_sweep, read_each_sweep
+        from trialhead._history.reader import locate_sweep, read_each_sweep
         from trialhead._journal import is_run
         from trialhead._storage import open_storage
 

@@ -47,7 +47,7 @@ _PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
 def _answer(name: str, run: FollowedRun, query: Query) -> dict[str, Any]:
     answer, secrets = _PANELS[name](run, query), run.view.objects.secrets
     # In format 1 a trial's folder may be named after a secret, and so may every path in it.
-    if secrets and any(secrets.redact(job.folder) != job.folder for job in run.state.jobs.values()):
+    if secrets and any(secrets.redact(job.folder) != job.folder for job in run.view.all_jobs):
         return dict(hidden_as_text(secrets.redact_values(answer)))
     return answer
 

@@ -31,9 +31,9 @@ def checkpoints(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 
 def _row(run: FollowedRun, entry: LedgerEntry, metric: str | None) -> dict[str, Any]:
-    state, saved = run.state, entry.checkpoint
-    value = lookup(saved.metrics(), metric, state.spec.delimiter) if metric else None
-    job = state.jobs[saved.job]
+    view, saved = run.view, entry.checkpoint
+    value = lookup(saved.metrics(), metric, view.spec.delimiter) if metric else None
+    job = view.every_job[saved.job]
     is_latest = entry.state == "present" and job.checkpoints[-1:] == [saved.id]
     return {
         "index": saved.id,
@@ -43,6 +43,6 @@ def _row(run: FollowedRun, entry: LedgerEntry, metric: str | None) -> dict[str, 
         "iteration": saved.row.report.iteration if saved.row else None,
         "value": None if value is None else cell(value),
         "size": saved.size,
-        "saved_s": (saved.committed_at or saved.begun_at) - began_at(state),
+        "saved_s": (saved.committed_at or saved.begun_at) - began_at(view),
         "reason": one_line(entry.reason or "The latest." * is_latest),
     }

@@ -24,7 +24,7 @@ class NotFoundError(TrialheadError):
 
 
 def job_in(run: FollowedRun, query: Query) -> Job:
-    if (job := run.state.jobs.get(query.get("trial", ""))) is None:
+    if (job := run.view.every_job.get(query.get("trial", ""))) is None:
         raise NotFoundError(f"The run has no trial {query.get('trial', '')!r}.")
     return job
 

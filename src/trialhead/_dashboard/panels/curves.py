@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from trialhead._core.rows import metric_of
-from trialhead._core.state import Job, Row, RunState
+from trialhead._core.state import Job, Row
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, finite, identity, notable_jobs
+from trialhead._history.history import History
 from trialhead._model.values import lookup
 from trialhead._present.text import one_line
 
@@ -19,42 +20,42 @@ MAX_POINTS = 1000
 
 
 def curves(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state, metric = run.state, query.get("metric", "")
-    reporting = [job for job in state.jobs.values() if job.rows]
-    if state.kind == "train":
-        return _by_rank(state, reporting[0], metric) if reporting else {"series": [], "total": 0}
+    view, metric = run.view, query.get("metric", "")
+    reporting = [job for job in view.all_jobs if job.row_count]
+    if view.kind == "train":
+        return _by_rank(view, reporting[0], metric) if reporting else {"series": [], "total": 0}
     jobs = notable_jobs(run, MAX_CURVES, reporting)
     limit = min(MAX_POINTS, POINTS_IN_ALL // max(1, len(jobs)))
     series = [
         {
             **identity(job),
             "why": one_line(str(job.reason or ""), 120),
-            **curve_of(state, job, metric, limit),
+            **curve_of(view, job, metric, limit),
         }
         for job in jobs
     ]
     return {"series": [it for it in series if it["x"]], "sampled": len(jobs), "total": len(reporting)}
 
 
-def curve_of(state: RunState, job: Job, metric: str, limit: int) -> dict[str, Any]:
-    return _columns(((row, metric_of(state, job, row, metric)) for row in job.rows), limit)
+def curve_of(view: History, job: Job, metric: str, limit: int) -> dict[str, Any]:
+    return _columns(((row, metric_of(view.state, job, row, metric)) for row in view.rows(job)), limit)
 
 
-def _by_rank(state: RunState, job: Job, metric: str) -> dict[str, Any]:
-    ranks = 1 + max(len(row.report.other_ranks) for row in job.rows)
+def _by_rank(view: History, job: Job, metric: str) -> dict[str, Any]:
+    ranks = 1 + max(len(row.report.other_ranks) for row in view.rows(job))
     shown = min(ranks, MAX_RANKS)
     limit = min(MAX_POINTS, POINTS_IN_ALL // shown)
 
     def value_of(row: Row, rank: int) -> Any:
         others = row.report.other_ranks
         metrics = row.report.metrics if rank == 0 else others[rank - 1] if rank <= len(others) else {}
-        return lookup(metrics, metric, state.spec.delimiter)
+        return lookup(metrics, metric, view.spec.delimiter)
 
     series = [
-        {"rank": rank, **_columns(((row, value_of(row, rank)) for row in job.rows), limit)}
+        {"rank": rank, **_columns(((row, value_of(row, rank)) for row in view.rows(job)), limit)}
         for rank in range(shown)
     ]
-    saved = (state.checkpoints[it].row for it in job.checkpoints[-50:])
+    saved = (view.every_checkpoint[it].row for it in job.checkpoints[-50:])
     return {
         "series": [it for it in series if it["x"]],
         "sampled": shown,

@@ -14,7 +14,7 @@ MAX_CHARACTERS = 2000
 
 
 def episodes(run: FollowedRun, query: Query) -> dict[str, Any]:
-    reports = [row.report for row in job_in(run, query).rows if episodes_in(row.report.metrics)]
+    reports = [row.report for row in run.view.rows(job_in(run, query)) if episodes_in(row.report.metrics)]
     return {
         "total": len(reports),
         "steps": [

@@ -6,9 +6,10 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, identity
+from trialhead._history.history import History
 from trialhead._model import events as ev
 from trialhead._model.resources import ProcessMemory, total
 from trialhead._present.text import one_line
@@ -20,30 +21,26 @@ MAX_SAMPLES = 200
 
 
 def memory(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state = run.state
-    measured = [job for job in state.jobs.values() if peak_of(job)]
-    largest = heapq.nlargest(MAX_TRIALS, measured, key=peak_of)
-    limits = [node.resources.get("memory", 0) for node in state.nodes]
+    view = run.view
+    measured = [job for job in view.all_jobs if job.peak_memory]
+    largest = heapq.nlargest(MAX_TRIALS, measured, key=lambda job: job.peak_memory)
+    limits = [node.resources.get("memory", 0) for node in view.state.nodes]
     return {
         "limit": max(limits, default=0) or None,
         "measured": len(measured),
-        "total": len(state.jobs),
-        "trials": [_of_job(state, job) for job in largest],
-        "processes": by_process(state, largest[0]) if largest else None,
+        "total": view.state.jobs_made,
+        "trials": [_of_job(view, job) for job in largest],
+        "processes": by_process(view, largest[0]) if largest else None,
     }
 
 
-def peak_of(job: Job) -> int:
-    return max((attempt.peak_memory for attempt in job.attempts), default=0)
-
-
-def _of_job(state: RunState, job: Job) -> dict[str, Any]:
-    samples, zero = _samples(job), began_at(state)
+def _of_job(view: History, job: Job) -> dict[str, Any]:
+    samples, zero = _samples(job), began_at(view)
     fullest = max(job.memory, key=lambda sample: sample.size, default=None)
-    ranks = _ranks_by_pid(state, job)
+    ranks = _ranks_by_pid(view, job)
     return {
         **identity(job),
-        "peak": peak_of(job),
+        "peak": job.peak_memory,
         "request": total(job.request.bundles).get("memory"),
         "killed": any(it.failure and it.failure.cause == "memory" for it in job.attempts),
         "t": [round(sample.t - zero, 3) for sample in samples],
@@ -52,9 +49,9 @@ def _of_job(state: RunState, job: Job) -> dict[str, Any]:
     }
 
 
-def by_process(state: RunState, job: Job) -> dict[str, Any]:
+def by_process(view: History, job: Job) -> dict[str, Any]:
     """Each sample names only its largest processes. What the others hold comes last."""
-    samples, ranks = _samples(job), _ranks_by_pid(state, job)
+    samples, ranks = _samples(job), _ranks_by_pid(view, job)
     sizes: dict[str, list[int]] = {}
     for place, sample in enumerate(samples):
         for process in sample.largest:
@@ -66,7 +63,7 @@ def by_process(state: RunState, job: Job) -> dict[str, Any]:
     rest = [max(0, it.size - sum(each[place] for _, each in series)) for place, it in enumerate(samples)]
     return {
         "label": identity(job)["label"],
-        "t": [round(sample.t - began_at(state), 3) for sample in samples],
+        "t": [round(sample.t - began_at(view), 3) for sample in samples],
         "series": series + [("other processes", rest)] * any(rest),
     }
 
@@ -79,9 +76,9 @@ def _samples(job: Job) -> Sequence[ev.MemorySampled]:
     return [max(stretch, key=lambda sample: sample.size) for stretch in stretches]
 
 
-def _ranks_by_pid(state: RunState, job: Job) -> dict[int, str]:
+def _ranks_by_pid(view: History, job: Job) -> dict[int, str]:
     workers = (worker for attempt in job.attempts for worker in attempt.workers.values())
-    return {it.pid: f"rank {it.rank}" if state.kind == "train" else "the trial's process" for it in workers}
+    return {it.pid: f"rank {it.rank}" if view.kind == "train" else "the trial's process" for it in workers}
 
 
 def _name(process: ProcessMemory, ranks: dict[int, str]) -> str:

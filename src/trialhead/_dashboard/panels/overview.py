@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from trialhead._core.state import Job
@@ -10,7 +9,7 @@ from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, cell, finite, identity
 from trialhead._diagnose.trials import search_facts, thinned
 from trialhead._model.resources import describe, total
-from trialhead._present.tables import chosen_values, label_of, reported_values, state_word
+from trialhead._present.tables import chosen_values, count_states, label_of, reported_values
 from trialhead._present.text import one_line, printable
 from trialhead._present.why import verdict, why
 
@@ -21,17 +20,17 @@ MAX_VALUES = 12
 
 def head(run: FollowedRun, query: Query) -> dict[str, Any]:
     """What every view needs."""
-    state, best, objective = run.state, run.board.best(), run.state.spec.objective
-    first = next(iter(state.jobs.values()), None)
-    trainer = first if state.kind == "train" else None
+    view, best, objective = run.view, run.board.best(), run.state.spec.objective
+    first = next(iter(view.all_jobs), None)
+    trainer = first if view.kind == "train" else None
     return {
         "name": one_line(run.view.name),
-        "kind": state.kind,
+        "kind": view.kind,
         "outcome": run.view.standing,
-        "began_at": state.created.t if state.created else None,
-        "elapsed_s": state.elapsed_s(run.now()),
-        "counts": Counter(map(state_word, run.view.jobs())),
-        "planned": state.spec.planned_jobs,
+        "began_at": view.state.created.t if view.state.created else None,
+        "elapsed_s": view.state.elapsed_s(run.now()),
+        "counts": count_states(run.view.jobs()),
+        "planned": view.spec.planned_jobs,
         "objective": objective and {"metric": objective.metric, "mode": objective.mode},
         "best": best and _ranked(run, best),
         "failed_but_better": (failed := run.board.failed_but_better()) and _ranked(run, failed),
@@ -39,7 +38,7 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "first_trial": first and first.id,
         "with_episodes": list(run.with_episodes)[:100],
         "workers": len(trainer.attempts[-1].slots) if trainer and trainer.attempts else 0,
-        "reports": trainer.rows[-1].report.iteration if trainer and trainer.rows else 0,
+        "reports": trainer.last_row.report.iteration if trainer and trainer.row_count else 0,
         "unreadable": [printable(text) for text in run.view.unreadable],
     }
 
@@ -51,7 +50,7 @@ def _ranked(run: FollowedRun, job: Job) -> dict[str, Any]:
 
 
 def findings(run: FollowedRun, query: Query) -> dict[str, Any]:
-    found, jobs = why(run.view), run.state.jobs if run.state.kind == "tune" else {}
+    found, jobs = why(run.view), run.view.every_job if run.state.kind == "tune" else {}
     return {
         "verdict": verdict(found),
         "findings": [
@@ -71,16 +70,16 @@ def findings(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 
 def overview(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state = run.state
-    shown = run.board.best() if state.kind == "tune" else next(iter(state.jobs.values()), None)
-    config = chosen_values(state, shown) if shown else {}
-    latest = reported_values(state, shown.rows[-1]) if shown and shown.rows else {}
+    view = run.view
+    shown = run.board.best() if view.kind == "tune" else next(iter(view.all_jobs), None)
+    config = chosen_values(view, shown) if shown else {}
+    latest = reported_values(view, shown.last_row) if shown and shown.row_count else {}
     numbers = [(key, value) for key, value in latest.items() if isinstance(value, (int, float))]
     return {
         "config": [(one_line(str(key)), cell(value)) for key, value in list(config.items())[:MAX_VALUES]],
         "latest": [(one_line(str(key)), cell(value)) for key, value in numbers[:MAX_VALUES]],
-        "checkpoints": sum(it.state == "present" for it in state.checkpoints.values()),
-        "restarts": sum(max(0, len(job.attempts) - 1) for job in state.jobs.values()),
+        "checkpoints": len(list(view.catalog.checkpoints_in("present"))),
+        "restarts": sum(max(0, len(job.attempts) - 1) for job in view.all_jobs),
         "progress": _progress(run),
         "about": _about(run),
     }
@@ -90,7 +89,7 @@ def _progress(run: FollowedRun) -> dict[str, Any] | None:
     """Each trial's latest value in the order of submission, and the records among those that could win."""
     if run.state.spec.objective is None:
         return None
-    pairs = ((job, finite(run.board.value_of(job))) for job in run.state.jobs.values())
+    pairs = ((job, finite(run.board.value_of(job))) for job in run.view.all_jobs)
     scored = [(job, value) for job, value in pairs if value is not None]
     standings = {job.id: it for job, _ in scored if (it := run.board.standing_of(job))}
     best = max(standings.values(), default=None)
@@ -110,16 +109,16 @@ def _progress(run: FollowedRun) -> dict[str, Any] | None:
 
 
 def _about(run: FollowedRun) -> list[tuple[str, str]]:
-    state, search = run.state, search_facts(run.state)
-    started = state.drivers[-1].started if state.drivers else None
-    linked = [f"{label_of(job)}: {uri}" for job in state.jobs.values() for uri in job.linked_runs]
+    view, search = run.view, search_facts(run.view)
+    started = view.drivers[-1].started if view.drivers else None
+    linked = [f"{label_of(job)}: {uri}" for job in view.all_jobs for uri in job.linked_runs]
     facts = {
         "Code": started and started.code_name,
         "Searcher": search.get("searcher"),
         "Scheduler": search.get("scheduler"),
-        "Engine": started and f"{started.engine}: {describe(total(it.resources for it in state.nodes))}",
+        "Engine": started and f"{started.engine}: {describe(total(it.resources for it in view.state.nodes))}",
         "Stored at": run.view.address,
-        "Started by": state.created and state.created.parent_run,
+        "Started by": view.state.created and view.state.created.parent_run,
         "Inner runs": linked and f"{len(linked):,}, each listed with its trial",
         "Stopped": run.view.outcome in ("interrupted", "failed") and run.view.stop_reason,
     }

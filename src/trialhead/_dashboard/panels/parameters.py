@@ -9,7 +9,7 @@ from trialhead._core.score import score
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, finite, identity, notable_jobs
 from trialhead._dashboard.panels.importance import importance
-from trialhead._diagnose.trials import configs_changed, search_facts, thinned
+from trialhead._diagnose.trials import search_facts, thinned
 from trialhead._model.specs import Objective
 from trialhead._model.values import Values
 from trialhead._present.tables import chosen_values
@@ -55,14 +55,14 @@ def _text(value: Any) -> str:
 
 
 def parameters(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state, metric = run.state, query.get("metric", "")
-    pairs = ((job, finite(score(state, job, Objective(metric, "max")))) for job in state.jobs.values())
+    view, metric = run.view, query.get("metric", "")
+    pairs = ((job, finite(score(view, job, Objective(metric, "max")))) for job in view.all_jobs)
     scores = {job.id: value for job, value in pairs if value is not None}
-    scored = [state.jobs[job] for job in scores]
+    scored = [view.every_job[job] for job in scores]
     drawn = notable_jobs(run, MAX_LINES, scored)
     fitted = thinned([job for job in scored if job.ended], MAX_FITTED)
-    configs = {job.id: chosen_values(state, job) for job in (*drawn, *fitted)}
-    space = [it for it in search_facts(state).get("space", ()) if it.get("kind") in ("float", "int")]
+    configs = {job.id: chosen_values(view, job) for job in (*drawn, *fitted)}
+    space = [it for it in search_facts(view).get("space", ()) if it.get("kind") in ("float", "int")]
     is_log = {it.get("key"): bool(it.get("log")) for it in space}
     keys = dict.fromkeys(key for config in configs.values() for key in config)
     every = (_Axis(key, list(configs.values()), is_log.get(key)) for key in keys)
@@ -73,5 +73,5 @@ def parameters(run: FollowedRun, query: Query) -> dict[str, Any]:
         "total": len(scored),
         "axes": [axis.described([configs[job.id] for job in drawn]) for axis in axes],
         "importance": importance(table, [scores[job.id] for job in fitted]),
-        "configs_changed": configs_changed(state),
+        "configs_changed": view.state.has_clones,
     }

@@ -23,18 +23,16 @@ _Period = tuple[float, float, float]  # Start, end and amount.
 
 
 def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state, now = run.state, run.now()
-    zero = began_at(state)
+    view, now = run.view, run.now()
+    zero = began_at(view)
     held: dict[str, list[_Period]] = defaultdict(list)
-    for job in state.jobs.values():
+    for job in view.all_jobs:
         for attempt in job.attempts:
             for name, amount in total(slot.resources for slot in attempt.slots).items():
                 if amount:
                     held[name].append((attempt.started_at - zero, (attempt.ended_at or now) - zero, amount))
-    waits = [
-        (it.start - zero, it.end - zero, 1.0) for job in state.jobs.values() for it in waits_of(job, now)
-    ]
-    capacity, span = total(node.resources for node in state.nodes), max(now - zero, 1e-3)
+    waits = [(it.start - zero, it.end - zero, 1.0) for job in view.all_jobs for it in waits_of(job, now)]
+    capacity, span = total(node.resources for node in view.state.nodes), max(now - zero, 1e-3)
     names = dict.fromkeys([*(it for it in ("CPU", "GPU") if capacity.get(it)), *held])
     return {
         "use": [
@@ -42,7 +40,7 @@ def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
                 "name": one_line(name),
                 "capacity": capacity.get(name, 0),
                 "mean": sum((end - start) * amount for start, end, amount in held[name])
-                / max(state.elapsed_s(now), 1e-3),
+                / max(view.state.elapsed_s(now), 1e-3),
                 **_level(held[name], span),
             }
             for name in islice(names, 6)
@@ -55,7 +53,7 @@ def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
                 "holds": one_line(describe(total(slot.resources for slot in job.attempts[-1].slots))),
                 "seconds": now - job.attempts[-1].started_at,
             }
-            for job in islice(state.live.values(), MAX_LISTED)
+            for job in islice(view.state.live.values(), MAX_LISTED)
         ],
         "waiting": _waiting(run, now),
     }

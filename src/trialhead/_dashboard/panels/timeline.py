@@ -21,8 +21,8 @@ MAX_SLICES = 500
 
 def timeline(run: FollowedRun, query: Query) -> dict[str, Any]:
     """`from` and `to`, in seconds since the run began, zoom in."""
-    state, now = run.state, run.now()
-    zero, lanes = began_at(state), lanes_of(state, now)
+    view, now = run.view, run.now()
+    zero, lanes = began_at(view), lanes_of(view, now)
     work = [lane for lane in lanes if lane.group not in (QUEUE, BACKGROUND)]
     shown = work[:MAX_WORK_LANES]
     for group in (BACKGROUND, QUEUE):

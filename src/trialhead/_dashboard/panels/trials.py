@@ -9,7 +9,7 @@ from trialhead._core.state import Attempt, Job
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, cell, identity, job_in, number_in
 from trialhead._dashboard.panels.curves import curve_of
-from trialhead._dashboard.panels.memory import by_process, peak_of
+from trialhead._dashboard.panels.memory import by_process
 from trialhead._model.values import Values, flatten
 from trialhead._present.tables import chosen_values, reported_values
 from trialhead._present.text import one_line, printable
@@ -24,7 +24,7 @@ CURVES, CURVE_POINTS = 4, 300
 def trials(run: FollowedRun, query: Query) -> dict[str, Any]:
     """With the `epoch` and `revision` of an earlier answer, only the rows that have changed since."""
     is_whole = query.get("epoch") != run.epoch
-    changed = run.state.jobs.values() if is_whole else run.changed_since(int(number_in(query, "revision", 0)))
+    changed = run.view.all_jobs if is_whole else run.changed_since(int(number_in(query, "revision", 0)))
     jobs = {job.id: job for job in changed} | run.state.live
     now = run.now()
     rows = [_row(run, job, now) for job in jobs.values()]
@@ -32,18 +32,18 @@ def trials(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 
 def _row(run: FollowedRun, job: Job, now: float) -> dict[str, Any]:
-    state = run.state
-    metrics = reported_values(state, job.rows[-1]) if job.rows else {}
-    if state.spec.objective and (ranked_by := run.board.value_of(job)) is not None:
-        metric = state.spec.objective.metric
+    view = run.view
+    metrics = reported_values(view, job.last_row) if job.row_count else {}
+    if view.spec.objective and (ranked_by := run.board.value_of(job)) is not None:
+        metric = view.spec.objective.metric
         metrics = {metric: None, **metrics} | {metric: ranked_by}
     return {
         **identity(job),
         "index": job.index,
-        "iterations": job.rows[-1].report.iteration if job.rows else None,
+        "iterations": job.last_row.report.iteration if job.row_count else None,
         "seconds": round(sum(_held_s(it, now) for it in job.attempts), 3) if job.attempts else None,
-        "peak": peak_of(job) or None,
-        "config": _cells(chosen_values(state, job), MAX_COLUMNS),
+        "peak": job.peak_memory or None,
+        "config": _cells(chosen_values(view, job), MAX_COLUMNS),
         "metrics": _cells(metrics, MAX_COLUMNS),
         "why": one_line(str(job.reason or "").partition("\n")[0], 200),
     }
@@ -58,9 +58,9 @@ def _cells(values: Values, limit: int, width: int = 80) -> dict[str, float | str
 
 
 def trial(run: FollowedRun, query: Query) -> dict[str, Any]:
-    state, job, now = run.state, job_in(run, query), run.now()
-    metrics = reported_values(state, job.rows[-1]) if job.rows else {}
-    curves = ({"metric": name, **curve_of(state, job, name, CURVE_POINTS)} for name in run.metric_names())
+    view, job, now = run.view, job_in(run, query), run.now()
+    metrics = reported_values(view, job.last_row) if job.row_count else {}
+    curves = ({"metric": name, **curve_of(view, job, name, CURVE_POINTS)} for name in run.metric_names())
     waits = run.view.waiting_for(job)
     return {
         **identity(job),
@@ -68,15 +68,15 @@ def trial(run: FollowedRun, query: Query) -> dict[str, Any]:
         "request": one_line(str(job.request)),
         "folder": one_line(job.folder),
         "linked_runs": [one_line(uri) for uri in job.linked_runs],
-        "config": list(_cells(flatten(job.result_config, state.spec.delimiter), MAX_DETAILS, 1000).items()),
+        "config": list(_cells(flatten(job.result_config, view.spec.delimiter), MAX_DETAILS, 1000).items()),
         "metrics": list(_cells(metrics, MAX_DETAILS, 300).items()),
         "curves": list(islice((curve for curve in curves if curve["x"]), CURVES)),
-        "memory": by_process(state, job),
+        "memory": by_process(view, job),
         "ranks": max((len(attempt.workers) for attempt in job.attempts), default=0),
         "attempts": [
             {
                 "number": attempt.number,
-                "began_s": attempt.started_at - began_at(state),
+                "began_s": attempt.started_at - began_at(view),
                 "seconds": _held_s(attempt, now),
                 "reports": attempt.reports,
                 "peak": attempt.peak_memory or None,

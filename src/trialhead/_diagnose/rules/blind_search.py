@@ -5,29 +5,32 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
+from statistics import fmean, median
 
-from trialhead._core.state import Job, RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.stats import mean, median, ranks
-from trialhead._diagnose.trials import as_reported, completed, scored, search_facts
+from trialhead._diagnose.stats import ranks
+from trialhead._diagnose.trials import as_reported, completed, scored, search_facts, thinned
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
 from trialhead._model.resources import total
 from trialhead._model.specs import Objective
 from trialhead._model.units import count_of
 
 CODE = "search-not-learning"
 MIN_GUIDED = 20  # To say whether guided trials do better than random ones.
+FIRST_TRIALS = 5000
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    warmup, objective = state.plugins.get("warmup"), state.spec.objective
-    if not warmup or objective is None or not state.jobs:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    warmup, objective = run.state.plugins.get("warmup"), run.spec.objective
+    if not warmup or objective is None or not run.state.jobs_made:
         return
-    repeat = state.spec.repeat  # Under a Repeater, the searcher gets one result for that many trials.
+    repeat = run.spec.repeat  # Under a Repeater, the searcher gets one result for that many trials.
     has, needs = warmup["has"] * repeat, warmup["needs"] * repeat
-    searcher, jobs = str(search_facts(state).get("searcher") or "The searcher"), list(state.jobs.values())
-    all_chosen = facts.outcome == "finished" or len(jobs) == state.spec.planned_jobs
+    searcher, jobs = str(search_facts(run).get("searcher") or "The searcher"), run.all_jobs
+    all_chosen = facts.outcome == "finished" or len(jobs) == run.spec.planned_jobs
     if not all_chosen:
         if has < needs and facts.outcome == "running":
             summary = (
@@ -36,13 +39,14 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             )
             yield Finding(CODE, "info", summary, ("Until then it draws configs at random.",), topic="warming")
         return
-    ends = sorted(job.ended_at for job in completed(state) if job.ended_at is not None)
-    heard = sum(_first_heard(job) <= jobs[-1].submitted_at for job in jobs)
+    ends = sorted(completed(run).values("ended_at"))
+    first_heard = map(min, jobs.values("first_report_at"), jobs.values("ended_at"))
+    heard = sum(map(jobs[-1].submitted_at.__ge__, first_heard))
     to_wait_for = needs - max(0, has - heard)  # The rest came from a warm start.
-    guided = [job for job in jobs if has >= needs and bisect_right(ends, job.submitted_at) >= to_wait_for]
-    at_once, count = _most_at_once(jobs), len(jobs)
+    guided = jobs.where("submitted_at", lambda at: has >= needs and bisect_right(ends, at) >= to_wait_for)
+    at_once, count = _most_at_once(jobs[:FIRST_TRIALS]), len(jobs)
     if has < needs and count <= needs:
-        yield _never_warm(state, searcher, max(3 * needs, 20 * repeat))
+        yield _never_warm(run, searcher, max(3 * needs, 20 * repeat))
     elif (
         at_once > 2
         and at_once > count / 3
@@ -67,10 +71,10 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             topic="concurrency",
         )
     elif has < needs:
-        crowd = f"Up to {at_once:,} ran at once, and {state.counts.get('ERROR', 0):,} failed."
-        yield _never_warm(state, searcher, max(3 * needs, 2 * count), crowd)
+        crowd = f"Up to {at_once:,} ran at once, and {run.state.counts.get('ERROR', 0):,} failed."
+        yield _never_warm(run, searcher, max(3 * needs, 2 * count), crowd)
     elif len(guided) >= MIN_GUIDED:
-        yield from _no_better(state, objective, searcher, jobs[: count - len(guided)], guided)
+        yield from _no_better(run, objective, searcher, jobs[: count - len(guided)], guided)
 
 
 def _results(number: int, repeat: int) -> str:
@@ -78,11 +82,11 @@ def _results(number: int, repeat: int) -> str:
     return count_of(number, "result") + each * (repeat > 1)
 
 
-def _never_warm(state: RunState, searcher: str, samples: int, *more: str) -> Finding:
-    warmup, count, repeat = state.plugins["warmup"], len(state.jobs), state.spec.repeat
+def _never_warm(run: History, searcher: str, samples: int, *more: str) -> Finding:
+    warmup, count, repeat = run.state.plugins["warmup"], run.state.jobs_made, run.spec.repeat
     has, needs = warmup["has"], warmup["needs"]
     cure = {"num_samples": -(-samples // repeat) * repeat}
-    if _room(state) > max(2, samples / 3):  # Or the further trials would start before any had a result.
+    if _room(run) > max(2, samples / 3):  # Or the further trials would start before any had a result.
         cure["max_concurrent_trials"] = max(2, samples // 6)
     return Finding(
         CODE,
@@ -100,24 +104,20 @@ def _never_warm(state: RunState, searcher: str, samples: int, *more: str) -> Fin
     )
 
 
-def _room(state: RunState) -> float:
+def _room(run: History) -> float:
     """How many such trials could run at once."""
-    have = total(node.resources for node in state.nodes)
-    asked = total(next(iter(state.jobs.values())).request.bundles)
+    have = total(node.resources for node in run.state.nodes)
+    asked = total(run.all_jobs[0].request.bundles)
     fits = [have.get(name, 0) / amount for name, amount in asked.items() if amount]
-    return min([*fits, state.spec.max_concurrent or math.inf])
+    return min([*fits, run.spec.max_concurrent or math.inf])
 
 
-def _first_heard(job: Job) -> float:
-    return job.rows[0].report.t if job.rows else job.ended_at or math.inf
-
-
-def _ran_whole(jobs: list[Job], has: int, needs: int) -> bool:
+def _ran_whole(jobs: JobList, has: int, needs: int) -> bool:
     """Whether ends are all that the searcher had to go by. Some also learn from trials under way."""
-    return has < needs or all(len(job.rows) <= 1 for job in jobs)
+    return has < needs or max(jobs.values("row_count")) <= 1
 
 
-def _most_at_once(jobs: list[Job]) -> int:
+def _most_at_once(jobs: JobList) -> int:
     steps = sorted(
         step
         for job in jobs
@@ -132,12 +132,14 @@ def _most_at_once(jobs: list[Job]) -> int:
 
 
 def _no_better(
-    state: RunState, objective: Objective, searcher: str, first: list[Job], guided: list[Job]
+    run: History, objective: Objective, searcher: str, first: JobList, guided: JobList
 ) -> Iterator[Finding]:
-    before, after = ([score for _, score in scored(state, jobs, objective)] for jobs in (first, guided))
+    before, after = (
+        [score for _, score in scored(run, thinned(jobs, 2000), objective)] for jobs in (first, guided)
+    )
     if len(before) < 5 or len(after) < MIN_GUIDED or len({*before, *after}) == 1:
         return
-    wins = (mean(ranks([*before, *after])[len(before) :]) - (len(after) - 1) / 2) / len(before)
+    wins = (fmean(ranks([*before, *after])[len(before) :]) - (len(after) - 1) / 2) / len(before)
     if wins <= 0.55:
         medians = [w.value(as_reported(median(scores), objective)) for scores in (after, before)]
         yield Finding(

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState, StoredCheckpoint
+from trialhead._core.state import StoredCheckpoint
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
+from trialhead._history.catalog import Deletions
+from trialhead._history.history import History
 from trialhead._model.units import count_of, format_bytes
 
 CODE = "checkpoint-deleted"
-MAX_LISTED = 4
 _FIXES = {
     "num_to_keep": "To keep all:\nCheckpointConfig(num_to_keep=None)",
     "keep_best_trials": "To keep every trial's:\nCheckpointConfig(keep_best_trials=None)",
 }
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    groups: dict[str, list[StoredCheckpoint]] = {}
-    lost = {it.checkpoint.id for it in facts.lost}
-    for checkpoint in state.checkpoints.values():
-        if checkpoint.state in ("deleting", "deleted") and checkpoint.reason and checkpoint.id not in lost:
-            is_open = checkpoint.state == "deleting" or checkpoint.unconfirmed
-            groups.setdefault("unconfirmed" if is_open else checkpoint.reason.kind, []).append(checkpoint)
-    for kind, gone in groups.items():
-        reason = gone[0].reason
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    groups = dict(run.catalog.deletions)
+    unconfirmed = groups["unconfirmed"] = copy.deepcopy(groups.get("unconfirmed", Deletions()))
+    begun = set(run.catalog.checkpoints_in("deleting")) - {it.checkpoint.id for it in facts.lost}
+    for checkpoint in map(run.every_checkpoint.__getitem__, sorted(begun)):
+        unconfirmed.add(checkpoint, run.every_job[checkpoint.job])
+    for kind, gone in sorted(groups.items(), key=lambda group: group[1].first):
+        if not gone.count:
+            continue
+        listed = [run.every_checkpoint[number] for number in gone.first]
+        reason = listed[0].reason
         assert reason is not None
-        count, size = count_of(len(gone), "checkpoint"), sum(checkpoint.size for checkpoint in gone)
+        count, size = count_of(gone.count, "checkpoint"), gone.size
         freed = f" ({format_bytes(size)})" * bool(size)
         if kind == "unconfirmed":
             summary = f"trialhead set out to delete {count}, and has no record that it did."
         elif kind == "incomplete":
             summary = (
-                f"trialhead gave up {count_of(len(gone), 'incomplete checkpoint')}, which no run could "
+                f"trialhead gave up {count_of(gone.count, 'incomplete checkpoint')}, which no run could "
                 "resume from."
             )
         elif kind == "replaced":
@@ -43,14 +47,14 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             summary = f"{facts.written_by} deleted {count}{freed} under {kind}={reason.facts[kind]}."
         else:
             summary = f"{facts.written_by} deleted {count}: {reason}."
-        evidence = [_line(state, checkpoint) for checkpoint in gone[:MAX_LISTED]]
-        if len(gone) > MAX_LISTED:
-            evidence.append(w.other_checkpoints(len(gone) - MAX_LISTED, facts))
-        trials = tuple(dict.fromkeys(checkpoint.job for checkpoint in gone))
-        numbers = {"rule": kind, "deleted": len(gone), "size": size}
+        evidence = [_line(run, checkpoint) for checkpoint in listed]
+        if gone.count > len(listed):
+            evidence.append(w.other_checkpoints(gone.count - len(listed), facts))
+        trials = tuple(sorted(gone.jobs, key=run.catalog.index_of.__getitem__))
+        numbers = {"rule": kind, "deleted": gone.count, "size": size}
         yield Finding(CODE, "info", summary, tuple(evidence), _FIXES.get(kind, ""), trials, numbers, kind)
 
 
-def _line(state: RunState, checkpoint: StoredCheckpoint) -> str:
-    owner = f" of {w.name(state, state.jobs[checkpoint.job])}" * (state.kind == "tune")
+def _line(run: History, checkpoint: StoredCheckpoint) -> str:
+    owner = f" of {w.name(run, run.every_job[checkpoint.job])}" * (run.kind == "tune")
     return f"{checkpoint.path.rpartition('/')[2]}{owner}: {checkpoint.reason}."

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts, LostCheckpoint
 from trialhead._diagnose.finding import Finding
+from trialhead._history.history import History
 from trialhead._model.units import count_of, format_moment
 
 CODE = "checkpoint-missing"
 MAX_LISTED = 4
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     lost = {it.checkpoint.id: it for it in facts.lost}
-    for checkpoint in state.checkpoints.values():
+    for checkpoint in map(run.every_checkpoint.__getitem__, run.catalog.checkpoints_in("missing", "damaged")):
         if checkpoint.state == "missing" or checkpoint.state == "damaged":
             lost.setdefault(
                 checkpoint.id, LostCheckpoint(checkpoint, checkpoint.state, str(checkpoint.reason))
@@ -30,19 +30,19 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         f"trialhead did not {verb}" if facts.written_by == "trialhead" else "Ray's settings would have kept"
     )
     one = len(cases) == 1
-    subject = (
-        f"Checkpoint {_name(state, cases[0])} is" if one else f"{count_of(len(cases), 'checkpoint')} are"
-    )
+    subject = f"Checkpoint {_name(run, cases[0])} is" if one else f"{count_of(len(cases), 'checkpoint')} are"
     evidence = [_line(case) for case in cases[:MAX_LISTED]]
     if len(cases) > MAX_LISTED:
         evidence.append(w.other_checkpoints(len(cases) - MAX_LISTED, facts))
     clues = list(dict.fromkeys(clue for case in cases for clue in case.clues))
     owners = list(dict.fromkeys(case.checkpoint.job for case in cases))
-    whole = [number for number in state.jobs[owners[0]].checkpoints if number not in lost]
-    left = f"The latest whole one is {state.checkpoints[whole[-1]].path}" if whole else "No whole one is left"
+    whole = [number for number in run.every_job[owners[0]].checkpoints if number not in lost]
+    left = (
+        f"The latest whole one is {run.every_checkpoint[whole[-1]].path}" if whole else "No whole one is left"
+    )
     evidence += [
         *clues[:MAX_LISTED],
-        left + f", for {w.name(state, state.jobs[owners[0]])}" * (state.kind == "tune") + ".",
+        left + f", for {w.name(run, run.every_job[owners[0]])}" * (run.kind == "tune") + ".",
     ]
     if facts.written_by == "Ray":
         fix = "Look for what else writes to that folder: a clean-up job, a lifecycle rule, or your own code."
@@ -71,8 +71,8 @@ def _is_recorded(case: LostCheckpoint) -> bool:
     return case.checkpoint.state in ("missing", "damaged")
 
 
-def _name(state: RunState, case: LostCheckpoint) -> str:
-    owner = f" of {w.name(state, state.jobs[case.checkpoint.job])}" * (state.kind == "tune")
+def _name(run: History, case: LostCheckpoint) -> str:
+    owner = f" of {w.name(run, run.every_job[case.checkpoint.job])}" * (run.kind == "tune")
     return case.checkpoint.path.rpartition("/")[2] + owner
 
 

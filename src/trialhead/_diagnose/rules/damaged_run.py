@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
+from trialhead._history.history import History
 from trialhead._model.units import count_of
 
 MAX_LISTED = 4
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     if facts.unreadable:
-        jobs = state.jobs.values()
+        jobs = run.all_jobs
         more = [f"And {len(facts.unreadable) - MAX_LISTED:,} more."] * (len(facts.unreadable) > MAX_LISTED)
         yield Finding(
             "damaged-run",
@@ -24,7 +24,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
                 *facts.unreadable[:MAX_LISTED],
                 *more,
                 f"What could be read has {count_of(len(jobs), 'trial')} and "
-                f"{count_of(sum(len(job.rows) for job in jobs), 'report')}.",
+                f"{count_of(sum(jobs.values('row_count')), 'report')}.",
             ),
             "Put back a copy of the damaged file, if you have one.",
         )

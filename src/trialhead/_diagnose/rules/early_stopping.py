@@ -10,17 +10,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
+from statistics import median
 from typing import NamedTuple
 
-from trialhead._core.state import Job, RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.curves import ITERATION, Curve, curve_of, noise_of, time_attr
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.stats import median, quantile, rank_correlation
-from trialhead._diagnose.trials import as_reported, configs_changed, ids, search_facts, thinned
+from trialhead._diagnose.stats import central_width, rank_correlation
+from trialhead._diagnose.trials import as_reported, count_started, ids, search_facts, thinned
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
 from trialhead._model.specs import Objective
-from trialhead._model.units import count_of
+from trialhead._model.units import count_of, listing
 
 CODE = "early-stopping-too-aggressive"
 CUTS = ("rung", "auto_rung", "forecast", "median", "halving", "not-promoted", "stopped-early")
@@ -41,40 +43,37 @@ class _Ranking(NamedTuple):
     upset: int  # Those that were not.
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    stopped = [
-        job
-        for job in state.jobs.values()
-        if job.rows and job.ended and job.reason and job.reason.kind in CUTS
-    ]
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    ended = run.all_jobs.among("status", "TERMINATED", "ERROR")
+    stopped = ended.among("reason", *CUTS).where("row_count")
     if not stopped:
         return
-    objective, evidence = state.spec.objective, "Without a metric and a mode, its choices can't be judged."
-    if objective is not None and not configs_changed(state):
-        verdict = _judge(state, stopped, objective)
+    objective, evidence = run.spec.objective, "Without a metric and a mode, its choices can't be judged."
+    if objective is not None and not run.state.has_clones:
+        verdict = _judge(run, stopped, objective)
         if isinstance(verdict, Finding):
             yield verdict
             return
         evidence = verdict
-    yield _account(state, stopped, evidence)
+    yield _account(run, stopped, evidence)
 
 
-def _at(state: RunState, time: float) -> str:
-    return f"{'iteration' if time_attr(state) == ITERATION else time_attr(state)} {time:.4g}"
+def _at(run: History, time: float) -> str:
+    return f"{'iteration' if time_attr(run) == ITERATION else time_attr(run)} {time:.4g}"
 
 
-def _scheduler(state: RunState) -> str:
-    name = str(search_facts(state).get("scheduler") or "")
+def _scheduler(run: History) -> str:
+    name = str(search_facts(run).get("scheduler") or "")
     return "ASHAScheduler" if name == "AsyncHyperBandScheduler" else name
 
 
-def _account(state: RunState, stopped: list[Job], judgement: str) -> Finding:
-    scheduler = _scheduler(state) or "The scheduler"
-    lengths = sorted(Counter(job.rows[-1].report.iteration for job in stopped).items())
-    evidence = [f"{w.capital(w.name_and_config(state, job))}: {job.reason}." for job in stopped[:2]]
+def _account(run: History, stopped: JobList, judgement: str) -> Finding:
+    scheduler = _scheduler(run) or "The scheduler"
+    lengths = sorted(Counter(stopped.values("iteration")).items())
+    evidence = [f"{w.capital(w.name_and_config(run, job))}: {job.reason}." for job in stopped[:2]]
     if len(stopped) > 2:
-        evidence.insert(0, f"It stopped {w.listing([f'{n:,} at iteration {at}' for at, n in lengths], 5)}.")
-    started = sum(bool(job.attempts) for job in state.jobs.values())
+        evidence.insert(0, f"It stopped {listing([f'{n:,} at iteration {at}' for at, n in lengths], 5)}.")
+    started = count_started(run)
     has_grace = any("grace_period" in job.reason.facts for job in stopped[:1] if job.reason)
     return Finding(
         "early-stopping",
@@ -87,17 +86,16 @@ def _account(state: RunState, stopped: list[Job], judgement: str) -> Finding:
     )
 
 
-def _judge(state: RunState, stopped: list[Job], objective: Objective) -> Finding | str:
+def _judge(run: History, stopped: JobList, objective: Objective) -> Finding | str:
     """A finding, or a sentence on why there is none."""
-    cut = [curve for job in thinned(stopped, 200) if (curve := curve_of(state, job, objective)).times]
+    cut = [curve for job in thinned(stopped, 200) if (curve := curve_of(run, job, objective)).times]
     if not cut:
         return "None of them had a finite score."
-    rung = quantile((curve.times[-1] for curve in cut), 0.1)
-    rung = max(curve.times[-1] for curve in cut if curve.times[-1] <= rung)
-    longest = sorted((job for job in state.jobs.values() if job.ended), key=lambda job: -len(job.rows))
-    curves = [curve_of(state, job, objective) for job in longest[:MAX_SURVIVORS]]
+    rung = sorted(curve.times[-1] for curve in cut)[(len(cut) - 1) // 10]
+    longest = run.all_jobs.among("status", "TERMINATED", "ERROR").sorted_by("row_count", reverse=True)
+    curves = [curve_of(run, job, objective) for job in longest[:MAX_SURVIVORS]]
     curves = sorted((c for c in curves if c.times and c.times[-1] > rung), key=lambda curve: -curve.times[-1])
-    went_on = f"{count_of(len(curves), 'trial')} went on past {_at(state, rung)}"
+    went_on = f"{count_of(len(curves), 'trial')} went on past {_at(run, rung)}"
     if len(curves) < MIN_SURVIVORS or len(cut) < MIN_STOPPED:
         return (
             f"Too few to judge its choices: {went_on}, and that takes {MIN_SURVIVORS}, "
@@ -107,13 +105,13 @@ def _judge(state: RunState, stopped: list[Job], objective: Objective) -> Finding
     horizons = sorted({curve.times[-1] for curve in curves[MIN_SURVIVORS - 1 :]}, reverse=True)
     for horizon in thinned(horizons, MAX_HORIZONS):
         survivors = [curve for curve in curves if curve.times[-1] >= horizon]
-        if finding := _misled(state, objective, stopped, cut, survivors, rung, noise):
+        if finding := _misled(run, objective, stopped, cut, survivors, rung, noise):
             return finding
     survivors = [curve for curve in curves if curve.times[-1] >= horizons[0]]
     correlation = _ranking(survivors, rung, 0.0).correlation
     measured = (
-        f"among the {len(survivors)} that ran longest, scores at {_at(state, rung)} and at "
-        f"{_at(state, horizons[0])} have a rank correlation of {correlation:.2f}"
+        f"among the {len(survivors)} that ran longest, scores at {_at(run, rung)} and at "
+        f"{_at(run, horizons[0])} have a rank correlation of {correlation:.2f}"
     )
     if correlation < 0.5:
         return f"Too few ended clearly apart to judge its choices: {measured}."
@@ -139,9 +137,9 @@ def _ranking(survivors: list[Curve], time: float, margin: float) -> _Ranking:
 
 
 def _misled(
-    state: RunState,
+    run: History,
     objective: Objective,
-    stopped: list[Job],
+    stopped: JobList,
     cut: list[Curve],
     survivors: list[Curve],
     rung: float,
@@ -167,7 +165,7 @@ def _misled(
         and clear >= size * (size - 1) / 4
         and first.upset >= 0.45 * clear
     )
-    width = quantile(at_rung, 0.9) - quantile(at_rung, 0.1)  # Of pure noise, 2.6 standard deviations.
+    width = central_width(at_rung)  # Of pure noise, 2.6 standard deviations.
     widest = max(abs(_lead(one, other)) for one, other in combinations(survivors, 2))
     is_blind = (
         width <= 3.5 * noise
@@ -185,12 +183,12 @@ def _misled(
     evidence = []
     if is_blind:
         evidence.append(
-            f"At {_at(state, rung)}, most scores lay within {width:.2g} of each other, which is noise. Later "
-            f"the {size} trials that reached {_at(state, horizon)} were up to {widest:.2g} apart."
+            f"At {_at(run, rung)}, most scores lay within {width:.2g} of each other, which is noise. Later "
+            f"the {size} trials that reached {_at(run, horizon)} were up to {widest:.2g} apart."
         )
     if first.upset:
         evidence.append(
-            f"Among the {size} trials that reached {_at(state, horizon)}, the order at {_at(state, rung)} "
+            f"Among the {size} trials that reached {_at(run, horizon)}, the order at {_at(run, rung)} "
             f"was wrong for {first.upset} of the {count_of(clear, 'pair')} that ended clearly apart (rank "
             f"correlation {first.correlation:.2f})."
         )
@@ -202,22 +200,22 @@ def _misled(
             for curve in (best, leader)
         )
         evidence.append(
-            f"{w.capital(w.name_and_config(state, best.job))} was behind "
-            f"{w.name_and_config(state, leader.job)} at {_at(state, rung)} ({objective.metric} {behind} "
-            f"against {led}), and ahead at {_at(state, met)} ({won} against {lost_with})."
+            f"{w.capital(w.name_and_config(run, best.job))} was behind "
+            f"{w.name_and_config(run, leader.job)} at {_at(run, rung)} ({objective.metric} {behind} "
+            f"against {led}), and ahead at {_at(run, met)} ({won} against {lost_with})."
         )
     return Finding(
         CODE,
         "warning",
-        f"{w.capital(w.share_of_trials(len(stopped), len(state.jobs)))} were stopped early, from "
-        f"{_at(state, rung)} on, before scores show which will end best.",
+        f"{w.capital(w.share_of_trials(len(stopped), run.state.jobs_made))} were stopped early, from "
+        f"{_at(run, rung)} on, before scores show which will end best.",
         (
             *evidence,
             *_still_improving(cut, leader),
-            f"Among those that went on, the order holds only from {_at(state, settled)} on."
+            f"Among those that went on, the order holds only from {_at(run, settled)} on."
             + " Slower starters may need longer." * unseen,
         ),
-        _fix(state, grace, length),
+        _fix(run, grace, length),
         ids(stopped),
         {"grace_period": grace, "rung": rung, "survivors": size, "correlation": first.correlation},
     )
@@ -250,8 +248,8 @@ def _still_improving(cut: list[Curve], leader: Curve) -> Iterator[str]:
         )
 
 
-def _fix(state: RunState, grace: int, length: float) -> str:
-    scheduler = _scheduler(state) or "ASHAScheduler"
+def _fix(run: History, grace: int, length: float) -> str:
+    scheduler = _scheduler(run) or "ASHAScheduler"
     little = " That leaves early stopping little to save, so you may as well drop it." * (
         grace > length * 0.75
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from trialhead._core.state import Job, RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import entry, identity_of, path_of
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import configs_changed, notes, outcome_of, search_facts
-from trialhead._model.units import count_of
+from trialhead._diagnose.trials import notes, outcome_of, search_facts
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
+from trialhead._model.units import count_of, listing
 from trialhead._model.values import flatten
 
 CODE = "identical-configs"
@@ -20,22 +21,22 @@ FIRST_TRIALS = 5000
 DRAWN_DIGITS = 14  # Nobody types so many.
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    jobs = [job for job in state.jobs.values() if not job.cancelled][:FIRST_TRIALS]
-    if len(jobs) < 2 or configs_changed(state):
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    jobs = run.jobs()[:FIRST_TRIALS]
+    if len(jobs) < 2 or run.state.has_clones:
         return
-    groups: dict[str, list[Job]] = {}
+    groups: dict[int, list[int]] = {}
     for job in jobs:
-        groups.setdefault(identity_of(job.config), []).append(job)
-    space = search_facts(state).get("space") or []
+        groups.setdefault(hash(identity_of(job.config)), []).append(job.index)
+    space = search_facts(run).get("space") or []
     if (
         len(groups) == 1
         and all(domain.get("size") == 1 for domain in space)
         and (space or not jobs[0].varied)
     ):
-        yield _all_alike(state, jobs)
+        yield _all_alike(run, jobs)
     elif len(jobs) >= MIN_TRIALS and len(groups) <= len(jobs) * 0.75:
-        yield _repeats(state, jobs, list(groups.values()))
+        yield _repeats(run, jobs, list(map(jobs.at, groups.values())))
 
 
 def _looks_like_choices(item: object) -> bool:
@@ -43,12 +44,12 @@ def _looks_like_choices(item: object) -> bool:
     return type(item) is list and 1 < len(item) == len(set(map(repr, item))) and len(repr(item)) <= 200
 
 
-def _all_alike(state: RunState, jobs: list[Job]) -> Finding:
-    config = flatten(jobs[0].config, state.spec.delimiter)
+def _all_alike(run: History, jobs: JobList) -> Finding:
+    config = flatten(jobs[0].config, run.spec.delimiter)
     if not config:
         summary = f"All {len(jobs):,} trials have an empty config, so they are repeats of one experiment."
         return Finding(CODE, "info", summary, announced=True)
-    evidence = [f"Each has {w.listing([f'{key}={w.value(item)}' for key, item in config.items()], 6)}."]
+    evidence = [f"Each has {listing([f'{key}={w.value(item)}' for key, item in config.items()], 6)}."]
     drawn = [
         key
         for key, item in config.items()
@@ -77,24 +78,24 @@ def _all_alike(state: RunState, jobs: list[Job]) -> Finding:
         f"All {len(jobs):,} trials have the same config: nothing in param_space varies.",
         tuple(evidence),
         "Give param_space a distribution where it has a constant, such as this"
-        + entry(path_of(jobs[0].config, key, state.spec.delimiter), example),
+        + entry(path_of(jobs[0].config, key, run.spec.delimiter), example),
         facts={"trials": len(jobs), "distinct": 1},
-        announced=bool(notes(state, CODE)),
+        announced=bool(notes(run, CODE)),
     )
 
 
-def _repeats(state: RunState, jobs: list[Job], groups: list[list[Job]]) -> Finding:
-    space = search_facts(state).get("space") or []
+def _repeats(run: History, jobs: JobList, groups: list[JobList]) -> Finding:
+    space = search_facts(run).get("space") or []
     sizes = [domain.get("size") for domain in space]
     size = math.prod(sizes) if sizes and all(sizes) else None
     commonest = max(groups, key=len)
-    evidence = [f"The config of {w.name_and_config(state, commonest[0])} came up {w.times(len(commonest))}."]
+    evidence = [f"The config of {w.name_and_config(run, commonest[0])} came up {w.times(len(commonest))}."]
     if size is not None:
-        parts = w.listing([f"{it['key']} has {count_of(it['size'], 'value')}" for it in space], 6)
+        parts = listing([f"{it['key']} has {count_of(it['size'], 'value')}" for it in space], 6)
         evidence.insert(0, f"param_space allows at most {count_of(size, 'distinct config')}: {parts}.")
     evenly = len(set(map(len, groups))) == 1 and size is None
     on_a_grid = evenly or (bool(space) and all(domain["kind"] == "grid" for domain in space))
-    differ = _results_differ(state, groups)
+    differ = _results_differ(run, groups)
     if differ is not None:
         evidence.append(
             "Repeats gave different results, so they do measure noise."
@@ -123,10 +124,10 @@ def _repeats(state: RunState, jobs: list[Job], groups: list[list[Job]]) -> Findi
     )
 
 
-def _results_differ(state: RunState, groups: list[list[Job]]) -> bool | None:
+def _results_differ(run: History, groups: list[JobList]) -> bool | None:
     """None until some config has finished twice."""
     ends = [
-        [outcome_of(state, job) for job in group if job.status == "TERMINATED" and job.rows]
+        [outcome_of(run, job) for job in group if job.status == "TERMINATED" and job.row_count]
         for group in groups
     ]
     repeated = [set(results) for results in ends if len(results) > 1]

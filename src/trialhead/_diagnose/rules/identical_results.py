@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import identity_of, path_of, subscript
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import chosen, completed, configs_changed, last_numbers, outcome_of, thinned
-from trialhead._model.units import count_of
+from trialhead._diagnose.trials import chosen, completed, last_numbers, outcome_of, thinned
+from trialhead._history.history import History
+from trialhead._model.units import count_of, listing
 
 CODE = "identical-results"
 MIN_CONFIGS = 4
@@ -20,45 +21,45 @@ MIN_COMPARISONS = 3
 _COUNTERS = {"epoch", "epochs", "step", "steps", "global_step", "iter", "iteration"}
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    if configs_changed(state):
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    if run.state.has_clones:
         return
-    jobs = list({identity_of(job.config): job for job in thinned(completed(state))}.values())
+    jobs = list({identity_of(job.config): job for job in thinned(completed(run))}.values())
     if len(jobs) < MIN_CONFIGS:
         return
     groups: dict[tuple[tuple[str, float], ...], list[Job]] = {}
     for job in jobs:
-        outcome = outcome_of(state, job)
-        if outcome and (state.spec.objective or any(key not in _COUNTERS for key, _ in outcome)):
+        outcome = outcome_of(run, job)
+        if outcome and (run.spec.objective or any(key not in _COUNTERS for key, _ in outcome)):
             groups.setdefault(outcome, []).append(job)
     if not groups:
         return
     outcome, alike = max(groups.items(), key=lambda group: len(group[1]))
-    result = w.listing([f"{key}={w.value(item)}" for key, item in outcome])
+    result = listing([f"{key}={w.value(item)}" for key, item in outcome])
     count = sum(map(len, groups.values()))
     if len(groups) == 1 and count >= MIN_CONFIGS:
-        yield _all_alike(state, alike, result)
+        yield _all_alike(run, alike, result)
     elif count >= MIN_CONFIGS_FOR_MOST and len(alike) >= MOST * count:
-        yield _mostly_alike(state, alike, count, result, _is_best(state, outcome, list(groups)))
+        yield _mostly_alike(run, alike, count, result, _is_best(run, outcome, list(groups)))
     else:
-        yield from _idle_keys(state, [job for group in groups.values() for job in group])
+        yield from _idle_keys(run, [job for group in groups.values() for job in group])
 
 
-def _all_alike(state: RunState, jobs: list[Job], result: str) -> Finding:
-    configs = [chosen(state, job) for job in jobs]
+def _all_alike(run: History, jobs: list[Job], result: str) -> Finding:
+    configs = [chosen(run, job) for job in jobs]
     keys = [str(key) for key in configs[0] if len({repr(config.get(key)) for config in configs}) > 1]
-    reports = [last_numbers(state, job) for job in jobs]
+    reports = [last_numbers(run, job) for job in jobs]
     moving = [str(key) for key in reports[0] if len({report.get(key) for report in reports}) > 1]
     evidence = [
-        f"{w.capital(w.name_and_config(state, jobs[0]))} and {w.name_and_config(state, jobs[-1])} are "
+        f"{w.capital(w.name_and_config(run, jobs[0]))} and {w.name_and_config(run, jobs[-1])} are "
         "two of them."
     ]
     if moving:
-        evidence.append(f"Other metrics do differ: {w.listing(moving)}.")
+        evidence.append(f"Other metrics do differ: {listing(moving)}.")
         fix = "Check that this metric is computed from the trained model, or optimise one that differs."
     else:
         evidence.append("No other reported number differs either, so the config may never reach the model.")
-        reads = w.listing([_lookup(state, jobs[0], key) for key in keys]) or "its config"
+        reads = listing([_lookup(run, jobs[0], key) for key in keys]) or "its config"
         fix = f"Check that the trainable uses {reads}, and that no default or constant takes its place."
     return Finding(
         CODE,
@@ -70,18 +71,18 @@ def _all_alike(state: RunState, jobs: list[Job], result: str) -> Finding:
     )
 
 
-def _lookup(state: RunState, job: Job, key: str) -> str:
-    return subscript("config", path_of(job.config, key, state.spec.delimiter))
+def _lookup(run: History, job: Job, key: str) -> str:
+    return subscript("config", path_of(job.config, key, run.spec.delimiter))
 
 
 def _is_best(
-    state: RunState, outcome: tuple[tuple[str, float], ...], every: list[tuple[tuple[str, float], ...]]
+    run: History, outcome: tuple[tuple[str, float], ...], every: list[tuple[tuple[str, float], ...]]
 ) -> bool:
-    objective = state.spec.objective
+    objective = run.spec.objective
     return objective is None or outcome == (max if objective.mode == "max" else min)(every)
 
 
-def _mostly_alike(state: RunState, jobs: list[Job], count: int, result: str, is_best: bool) -> Finding:
+def _mostly_alike(run: History, jobs: list[Job], count: int, result: str, is_best: bool) -> Finding:
     if is_best:
         reading, fix = "The metric can't tell them apart.", "Use a finer metric, or a harder validation set."
     else:
@@ -100,14 +101,17 @@ def _mostly_alike(state: RunState, jobs: list[Job], count: int, result: str, is_
     )
 
 
-def _idle_keys(state: RunState, jobs: list[Job]) -> Iterator[Finding]:
+def _idle_keys(run: History, jobs: list[Job]) -> Iterator[Finding]:
     """Keys that changed nothing between trials that differ in nothing else."""
-    configs = [{key: repr(item) for key, item in chosen(state, job).items()} for job in jobs]
-    outcomes = [outcome_of(state, job) for job in jobs]
+    configs = [{key: repr(item) for key, item in chosen(run, job).items()} for job in jobs]
+    outcomes = [outcome_of(run, job) for job in jobs]
+    # Subtracting one key's hash from the sum of all gives a hash of the rest, without a pass over them.
+    sums = [sum(map(hash, map(repr, config.items()))) for config in configs]
     for key in configs[0] if len(configs[0]) > 1 else ():
-        peers: dict[tuple[str, ...], list[int]] = {}
+        peers: dict[int, list[int]] = {}
         for index, config in enumerate(configs):
-            peers.setdefault(tuple(item for other, item in config.items() if other != key), []).append(index)
+            own = hash(repr((key, config[key]))) if key in config else 0
+            peers.setdefault(sums[index] - own, []).append(index)
         compared = [{outcomes[index] for index in group} for group in peers.values() if len(group) > 1]
         if len(set().union(*compared)) >= MIN_COMPARISONS and all(len(results) == 1 for results in compared):
             yield Finding(
@@ -118,7 +122,7 @@ def _idle_keys(state: RunState, jobs: list[Job]) -> Iterator[Finding]:
                     f"In all {count_of(len(compared), 'group')} of trials that differ only in {key}, the "
                     "results are equal.",
                 ),
-                f"Check that the trainable uses {_lookup(state, jobs[0], str(key))}, or stop "
+                f"Check that the trainable uses {_lookup(run, jobs[0], str(key))}, or stop "
                 "searching over it.",
                 facts={"key": str(key)},
                 topic=str(key),

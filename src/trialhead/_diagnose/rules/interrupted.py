@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import notes
+from trialhead._history.history import History
 from trialhead._model.units import count_of, format_duration, format_moment
 
 CODE = "interrupted"
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     breaks_off = facts.unreadable and facts.written_by == "trialhead"  # That only looks like a kill.
     if facts.outcome != "interrupted" or breaks_off:
         return
-    if not state.drivers:
+    if not run.drivers:
         yield Finding(CODE, "warning", "The run was cut off before it began.", fix="Start it again.")
         return
-    driver, reason = state.drivers[-1], facts.stop_reason
+    driver, reason = run.drivers[-1], facts.stop_reason
     process = f" (process {driver.started.pid} on {driver.started.host})" * bool(driver.started.pid)
     evidence = [
         f"The driver{process} was last heard from at {format_moment(driver.last_event_at)}, "
         f"{format_duration(driver.last_event_at - driver.started.t)} after it started."
     ]
     summary, signal = str(reason), reason and reason.facts.get("signal")
-    notice = next((it for it in notes(state, "shutdown") if it.t >= driver.started.t), None)
+    notice = next((it for it in notes(run, "shutdown") if it.t >= driver.started.t), None)
     if driver.stopped is None and notice:
         signal, grace_s = notice.reason.facts["signal"], notice.reason.facts["grace_s"]
         summary = f"the driver got {signal}, and was gone before it had stopped in order"
@@ -46,19 +46,19 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         CODE,
         "info" if by_its_trial else "warning",
         w.sentence(f"the run was interrupted: {summary}"),
-        (*evidence, *_kept(state, facts)),
+        (*evidence, *_kept(run, facts)),
         "" if by_its_trial else f"Go on from there:\n{driver.started.resume_call}",
         facts={"signal": signal, "resume_call": driver.started.resume_call},
         announced=True,
     )
 
 
-def _kept(state: RunState, facts: Facts) -> Iterator[str]:
-    jobs, lost = list(state.jobs.values()), {case.checkpoint.id for case in facts.lost}
-    begun = [job for job in jobs if not job.ended and job.attempts]
-    if state.kind == "tune":
-        ended = sum(job.ended and not job.cancelled for job in jobs)
-        fresh = max(state.spec.planned_jobs or 0, len(jobs)) - ended - len(begun)
+def _kept(run: History, facts: Facts) -> Iterator[str]:
+    jobs, lost = run.all_jobs, {case.checkpoint.id for case in facts.lost}
+    begun = jobs.among("status", "PENDING", "RUNNING", "PAUSED").where("attempts")
+    if run.kind == "tune":
+        ended = len(run.jobs().among("status", "TERMINATED", "ERROR"))
+        fresh = max(run.spec.planned_jobs or 0, len(jobs)) - ended - len(begun)
         yield (
             f"Kept: {count_of(ended, 'trial')} that had ended. Cut off: {len(begun):,}. Not yet started: "
             f"{fresh:,}."
@@ -69,7 +69,7 @@ def _kept(state: RunState, facts: Facts) -> Iterator[str]:
             for number in (*job.checkpoints, job.resume_from)
             if number is not None and number not in lost
         ]
-        reached, subject = job.rows[-1].report.iteration if job.rows else 0, w.capital(w.name(state, job))
+        reached, subject = job.last_row.report.iteration if job.row_count else 0, w.capital(w.name(run, job))
         if not whole and job.linked_runs:
             yield (
                 f"{subject} has no checkpoint of its own. A trainer that it fits under the same name again "
@@ -80,7 +80,7 @@ def _kept(state: RunState, facts: Facts) -> Iterator[str]:
             redone = f", and redoes {count_of(reached, 'iteration')}" * (reached > 0)
             yield f"{subject} has no checkpoint, so it starts again{redone}."
             continue
-        checkpoint = state.checkpoints[whole[-1]]
+        checkpoint = run.every_checkpoint[whole[-1]]
         saved = checkpoint.row.report.iteration if checkpoint.row else 0
         redone = f", and redoes {count_of(reached - saved, 'iteration')}" * (reached > saved)
         yield f"{subject} goes on from {checkpoint.path.rpartition('/')[2]} (iteration {saved}){redone}."

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import ids
+from trialhead._history.history import History
 from trialhead._model.units import count_of, format_bytes, format_duration
 
 CODE = "memory-growth"
@@ -31,20 +32,20 @@ class _Growth(NamedTuple):
     samples: int
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    watched = (job for job in state.jobs.values() if len(job.memory) >= MIN_SAMPLES)
-    growths = list(filter(None, map(_growth, watched)))
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    watched = run.all_jobs.where("memory_samples", MIN_SAMPLES.__le__).where("row_count", MIN_REPORTS.__le__)
+    growths = list(filter(None, (_growth(run, job) for job in watched)))
     if not growths:
         return
     job, before, after, reports, seconds, samples = max(growths, key=lambda it: it.after - it.before)
     rate, jobs = (after - before) / reports, [growth.job for growth in growths]
     evidence = [
-        f"{w.capital(w.name_and_config(state, job))} grew from {format_bytes(before)} to "
+        f"{w.capital(w.name_and_config(run, job))} grew from {format_bytes(before)} to "
         f"{format_bytes(after)} over "
         f"{count_of(reports, 'report')} and {format_duration(seconds)}, and in every quarter of that time "
         f"({samples} samples)."
     ]
-    node = next((node for node in state.nodes if node.id == job.attempts[-1].slots[0].node), None)
+    node = next((node for node in run.state.nodes if node.id == job.attempts[-1].slots[0].node), None)
     if node and (limit := node.resources.get("memory", 0)) > after:
         left = count_of(max(1, round((limit - after) / rate)), "more report")
         evidence.append(f"At that rate it would fill the node's {format_bytes(limit)} by itself in {left}.")
@@ -56,7 +57,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     yield Finding(
         CODE,
         "warning",
-        f"Memory keeps growing in {w.who(state, jobs)}, by "
+        f"Memory keeps growing in {w.who(run, jobs)}, by "
         f"{'up to ' * (len(jobs) > 1)}{format_bytes(rate)} a report.",
         tuple(evidence),
         "Look for what each step adds to and nothing clears: a list of outputs, a cache, open figures, or a "
@@ -66,13 +67,11 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
     )
 
 
-def _growth(job: Job) -> _Growth | None:
+def _growth(run: History, job: Job) -> _Growth | None:
     """Over its latest attempt that reported, from the first report on, when loading is over."""
-    if len(job.rows) < MIN_REPORTS:
-        return None
-    attempt, end = job.rows[-1].attempt, job.rows[-1].report.t
-    reports = min(attempt.reports, len(job.rows))
-    start = job.rows[-reports].report.t
+    attempt, end = job.last_row.attempt, job.last_row.report.t
+    reports = min(attempt.reports, job.row_count)
+    start = run.rows(job)[-reports].report.t
     samples = [it for it in job.memory if attempt.started_at <= it.t <= end]
     times = [it.t for it in samples]
     inside = len(times) - bisect_right(times, start)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
+from trialhead._history.history import History
 from trialhead._model import events as ev
 
 _TAKEN_UP = {
@@ -18,11 +18,11 @@ _CODES = {"searcher-stalled": "search-not-learning"}
 MAX_LISTED = 4
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     for notice in facts.notices:
         yield Finding("journal", "info", notice)
     groups: dict[str, list[ev.Noted]] = {}
-    for note in state.notes:
+    for note in run.state.notes:
         if note.reason.kind not in _TAKEN_UP:
             groups.setdefault(note.reason.kind, []).append(note)
     for kind, notes in groups.items():

@@ -7,26 +7,28 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean, median
 from typing import NamedTuple
 
-from trialhead._core.score import best_job
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import entry, path_of
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.rules.early_stopping import CUTS
-from trialhead._diagnose.stats import Fit, least_squares, mean, median, quantile, rank_correlation, ranks
+from trialhead._diagnose.stats import Fit, central_width, least_squares, rank_correlation, ranks
 from trialhead._diagnose.trials import (
     as_reported,
     chosen,
     completed,
-    configs_changed,
     scored,
     search_facts,
     thinned,
 )
+from trialhead._history.history import History
+from trialhead._history.ranking import best_job
 from trialhead._model.metric_names import usual_mode
 from trialhead._model.specs import Objective
 from trialhead._model.values import Values, is_number
@@ -68,30 +70,30 @@ def trials_needed(keys: int, facts: Facts) -> int:
     return max(MIN_TRIALS * (2 if facts.outcome == "running" else 1), 2 * keys + 1 + MIN_SPARE_TRIALS)
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    objective, space = state.spec.objective, search_facts(state).get("space")
-    if objective is None or not space or len(state.jobs) < MIN_TRIALS or configs_changed(state):
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    objective, space = run.spec.objective, search_facts(run).get("space")
+    if objective is None or not space or run.state.jobs_made < MIN_TRIALS or run.state.has_clones:
         return
-    ended = completed(state)
+    ended = completed(run)
     # A trial that was stopped early scores badly wherever it lies, which can hide the others' trend.
-    whole = [job for job in ended if not (job.reason and job.reason.kind in CUTS)]
+    whole = ended.where("reason", lambda kind: kind not in CUTS)
     found: dict[str, Finding] = {}
     for jobs in [ended] if len(whole) == len(ended) else [whole, ended]:
-        trials = scored(state, thinned(jobs, MAX_TRIALS), objective)
+        trials = scored(run, thinned(jobs, MAX_TRIALS), objective)
         if len(trials) >= trials_needed(1, facts):
-            for finding in _pressed_bounds(state, objective, space, trials):
+            for finding in _pressed_bounds(run, objective, space, trials):
                 found.setdefault(finding.topic, finding)
     yield from found.values()
 
 
 def _pressed_bounds(
-    state: RunState, objective: Objective, space: list[Values], trials: list[tuple[Job, float]]
+    run: History, objective: Objective, space: list[Values], trials: list[tuple[Job, float]]
 ) -> Iterator[Finding]:
-    configs, scores = [chosen(state, job) for job, _ in trials], [float(score) for _, score in trials]
+    configs, scores = [chosen(run, job) for job, _ in trials], [float(score) for _, score in trials]
     if _is_perfect(objective, scores):
         return
-    keys = [domain["key"] for domain in space]
-    axes = [axis for domain in space if keys.count(domain["key"]) == 1 and (axis := _axis(domain, configs))]
+    uses = Counter(domain["key"] for domain in space)
+    axes = [axis for domain in space if uses[domain["key"]] == 1 and (axis := _axis(domain, configs))]
     columns = [[place**power for place in axis.places] for axis in axes for power in (1, 2)]
     columns += [*_categories(configs, {axis.key for axis in axes}), [1.0] * len(trials)]
     if not axes or len(columns) > min(MAX_TERMS, len(trials) - MIN_SPARE_TRIALS):
@@ -100,12 +102,12 @@ def _pressed_bounds(
     scale = max(map(abs, scores)) or 1.0
     fits = (least_squares(columns, ys) for ys in ([score / scale for score in scores], ranks(scores)))
     fit = max(fits, key=lambda fit: fit.explained)
-    winner = best_job(state, (job for job, _ in trials), objective)
+    winner = best_job(run, (job for job, _ in trials), objective)
     best = next(index for index, (job, _) in enumerate(trials) if job is winner)
     for index, axis in enumerate(axes):
         for is_upper in (False, True):
             if _presses_on(axis, is_upper, fit, 2 * index, best) and not _is_level(axis, is_upper, scores):
-                yield _finding(state, objective, axis, is_upper, trials, best)
+                yield _finding(run, objective, axis, is_upper, trials, best)
 
 
 def _is_perfect(objective: Objective, scores: list[float]) -> bool:
@@ -162,8 +164,8 @@ def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -
         [(x, effect) for x, effect in pairs if farthest - far < x <= farthest - near]
         for near, far in ((0, 0.1), (0.1, 0.25), (0.25, 0.5))
     )
-    at_edge = mean([effect for _, effect in edge])
-    if any(band and mean([effect for _, effect in band]) >= at_edge for band in inner):
+    at_edge = fmean([effect for _, effect in edge])
+    if any(band and fmean([effect for _, effect in band]) >= at_edge for band in inner):
         return False
     trend = rank_correlation([x for x, _ in edge], [effect for _, effect in edge])
     return trend * math.sqrt(len(edge) - 1) > -0.9
@@ -175,12 +177,12 @@ def _is_level(axis: _Axis, is_upper: bool, scores: list[float]) -> bool:
     near = [score for x, score in zip(outward, scores, strict=True) if x >= max(outward) - 0.25]
     if len(near) < 4:
         return False
-    width, spread = max(near) - min(near), quantile(scores, 0.9) - quantile(scores, 0.1)
+    width, spread = max(near) - min(near), central_width(scores)
     return width <= LEVEL * min(spread, max(map(abs, near)))
 
 
 def _finding(
-    state: RunState,
+    run: History,
     objective: Objective,
     axis: _Axis,
     is_upper: bool,
@@ -194,7 +196,7 @@ def _finding(
     low, high = w.value(min(top)), w.value(max(top))
     span = f"{axis.key}={low}" if low == high else f"{axis.key} from {low} to {high}"
     evidence = [
-        f"The best is {w.name_and_config(state, trials[best][0])}, with {objective.metric}="
+        f"The best is {w.name_and_config(run, trials[best][0])}, with {objective.metric}="
         f"{w.value(as_reported(trials[best][1], objective))}. The best {len(top)} have {span}.",
         f"Over {len(trials):,} trials, {objective.metric} improves as {axis.key} "
         f"{'rises' if is_upper else 'falls'} "
@@ -221,7 +223,7 @@ def _finding(
     else:
         lower, upper = _wider(axis, is_upper)
         numbers |= {"lower": lower, "upper": upper}
-        path = path_of(trials[best][0].config, axis.key, state.spec.delimiter)
+        path = path_of(trials[best][0].config, axis.key, run.spec.delimiter)
         fix = "If such values are valid, widen the range" + entry(path, _call(axis.domain, lower, upper))
     return Finding(
         CODE,

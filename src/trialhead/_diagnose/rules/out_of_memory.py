@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.contrast import shared_trait
 from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import Failed, by_cause, failed, jobs_of, type_names
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.stats import rank_correlation
-from trialhead._diagnose.trials import chosen, completed, ids, notes, thinned
+from trialhead._diagnose.trials import chosen, completed, failed, ids, jobs_of, notes, thinned
+from trialhead._history.catalog import Failed, JobList, by_cause
+from trialhead._history.errors import type_names
+from trialhead._history.history import History
 from trialhead._model.resources import total
 from trialhead._model.specs import Severity
 from trialhead._model.units import count_of, format_bytes
@@ -23,35 +25,30 @@ HEADROOM = 1.15
 MIN_TRIALS = 5
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    cases = failed(state, "memory")
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    cases = failed(run, "memory")
     if killed := [case for case in cases if "limit" in case.failure.facts]:
-        yield _killed(state, killed)
-    elif passed := notes(state, "memory-request-passed"):
-        yield _over_request(
-            state, list({note.job: state.jobs[note.job] for note in passed if note.job}.values())
-        )
+        yield _killed(run, killed)
+    elif passed := notes(run, "memory-request-passed"):
+        indexes = dict.fromkeys(run.catalog.index_of[note.job] for note in passed if note.job)
+        yield _over_request(run, run.all_jobs.at(indexes))
     for group in by_cause([case for case in cases if "limit" not in case.failure.facts]):
-        yield _refused(state, group)
+        yield _refused(run, group)
 
 
-def _peak(job: Job) -> int:
-    return max((attempt.peak_memory for attempt in job.attempts), default=0)
-
-
-def _killed(state: RunState, cases: list[Failed]) -> Finding:
-    jobs, lost = jobs_of(cases), [case for case in cases if case.is_final]
+def _killed(run: History, cases: list[Failed]) -> Finding:
+    jobs, lost = jobs_of(run, cases), [case for case in cases if case.is_final]
     worst = max(lost or cases, key=lambda case: case.failure.facts["size"])
     size, used, limit, alone = (worst.failure.facts.get(key) for key in ("size", "used", "limit", "alone"))
     assert size is not None and limit is not None
     asked = total(worst.job.request.bundles).get("memory")
     company = "running alone" if alone else f"while all trials used {format_bytes(used or limit)}"
     evidence = [
-        f"{w.capital(w.name_and_config(state, worst.job))} was killed at {format_bytes(size)}, {company}. "
+        f"{w.capital(w.name_and_config(run, worst.job))} was killed at {format_bytes(size)}, {company}. "
         f"The limit is {format_bytes(limit)}, and "
         + (f"it had asked for {format_bytes(asked)}." if asked else "it had made no memory request."),
         *_processes(worst),
-        *_keys(state, jobs),
+        *_keys(run, jobs),
     ]
     if requeues := len(cases) - len(lost):
         evidence.append(
@@ -60,13 +57,13 @@ def _killed(state: RunState, cases: list[Failed]) -> Finding:
         )
     numbers = {"size": size, "limit": limit, "requeues": requeues}
     if lost:
-        summary = f"{w.who(state, jobs_of(lost))} ran out of memory and failed"
+        summary = f"{w.who(run, jobs_of(run, lost))} ran out of memory and failed"
         fix = f"Use a smaller batch or model, fewer data loader workers, or more than {format_bytes(limit)}."
     else:
-        summary = f"{w.who(state, jobs)} ran out of memory beside others, and had to start again"
-        numbers["memory"] = min(_reservation(state), int(limit))
+        summary = f"{w.who(run, jobs)} ran out of memory beside others, and had to start again"
+        numbers["memory"] = min(_reservation(run), int(limit))
         fix = "Say what a trial needs, so that only as many start as fit:\n" + _request(
-            state, jobs[0], numbers["memory"]
+            run, jobs[0], numbers["memory"]
         )
     severity: Severity = "error" if lost else "warning"
     return Finding(
@@ -74,17 +71,17 @@ def _killed(state: RunState, cases: list[Failed]) -> Finding:
     )
 
 
-def _reservation(state: RunState) -> int:
+def _reservation(run: History) -> int:
     """The largest peak with some headroom, rounded up to two digits."""
-    need = max(1.0, *(_peak(job) * HEADROOM for job in state.jobs.values()))
+    need = max(1.0, max(run.all_jobs.values("peak_memory")) * HEADROOM)
     unit = 10 ** max(0, int(math.log10(need)) - 1)
     return int(math.ceil(need / unit) * unit)
 
 
-def _request(state: RunState, job: Job, memory: int) -> str:
+def _request(run: History, job: Job, memory: int) -> str:
     bundle = {name: amount for name, amount in job.request.bundles[0].items() if name != "memory"}
     pairs = [f'"{name}": {amount:g}' for name, amount in bundle.items()]
-    if state.kind == "train":
+    if run.kind == "train":
         pairs.append(f'"memory": {memory // len(job.request.bundles):_}')
         return f"ScalingConfig(..., resources_per_worker={{{', '.join(pairs)}}})"
     pairs.append(f'"memory": {memory:_}')
@@ -112,12 +109,11 @@ def _processes(case: Failed) -> Iterator[str]:
         )
 
 
-def _keys(state: RunState, jobs: list[Job]) -> Iterator[str]:
+def _keys(run: History, jobs: JobList) -> Iterator[str]:
     """Which config key goes with high memory."""
-    hit = set(ids(jobs))
-    spared = [job for job in completed(state) if job.id not in hit]
-    measured = thinned([job for job in state.jobs.values() if _peak(job)])
-    configs, peaks = [chosen(state, job) for job in measured], [_peak(job) for job in measured]
+    spared = completed(run).without(jobs)
+    measured = thinned(run.all_jobs.where("peak_memory"))
+    configs, peaks = [chosen(run, job) for job in measured], [job.peak_memory for job in measured]
     links = [
         (rank_correlation(values, peaks), str(key), values)
         for key in (configs[0] if len(measured) >= MIN_TRIALS and max(peaks) > 1.5 * min(peaks) else ())
@@ -133,38 +129,38 @@ def _keys(state: RunState, jobs: list[Job]) -> Iterator[str]:
             f"Memory rises with {key}: {format_bytes(at_low)} at {w.value(low)}, and {format_bytes(at_high)} "
             f"at {w.value(high)} (rank correlation {link:.2f} over {len(measured):,} trials)."
         )
-    elif trait := shared_trait(state, jobs, spared):
+    elif trait := shared_trait(run, jobs, spared):
         yield trait.describe(len(jobs), "had enough")
 
 
-def _over_request(state: RunState, jobs: list[Job]) -> Finding:
-    worst, memory = max(jobs, key=_peak), _reservation(state)
+def _over_request(run: History, jobs: JobList) -> Finding:
+    worst, memory = max(jobs, key=lambda job: job.peak_memory), _reservation(run)
     asked = total(worst.request.bundles).get("memory", 0)
     return Finding(
         CODE,
         "warning",
-        w.sentence(f"{w.who(state, jobs)} used more memory than was asked for, so too many may run at once"),
+        w.sentence(f"{w.who(run, jobs)} used more memory than was asked for, so too many may run at once"),
         (
-            f"{w.capital(w.name_and_config(state, worst))} peaked at {format_bytes(_peak(worst))}, and "
+            f"{w.capital(w.name_and_config(run, worst))} peaked at {format_bytes(worst.peak_memory)}, and "
             "had asked "
             f"for {format_bytes(asked)}. Nothing was killed: a request is not a limit.",
-            *_keys(state, jobs),
+            *_keys(run, jobs),
         ),
-        "Ask for what it uses:\n" + _request(state, worst, memory),
+        "Ask for what it uses:\n" + _request(run, worst, memory),
         ids(jobs),
-        {"size": _peak(worst), "asked": asked, "memory": memory},
+        {"size": worst.peak_memory, "asked": asked, "memory": memory},
         announced=True,
     )
 
 
-def _refused(state: RunState, cases: list[Failed]) -> Finding:
-    jobs, (job, attempt, failure) = jobs_of(cases), cases[0]
+def _refused(run: History, cases: list[Failed]) -> Finding:
+    jobs, job, attempt, failure = jobs_of(run, cases), cases[0].job, cases[0].attempt, cases[0].failure
     on_gpu = failure.cause != "memory" and "OutOfMemoryError" in type_names(failure)
     share = job.request.bundles[0].get("GPU", 0)
     evidence = [w.clip(failure.error_text or failure.message, 600)]
     if failure.where:
         evidence[0] = (
-            f"At {failure.where}, {w.name_and_config(state, job)} got:\n{w.clip(failure.message, 600)}"
+            f"At {failure.where}, {w.name_and_config(run, job)} got:\n{w.clip(failure.message, 600)}"
         )
     if attempt.peak_memory and not on_gpu:
         evidence.append(f"Its largest sample before that was {format_bytes(attempt.peak_memory)}.")
@@ -175,8 +171,8 @@ def _refused(state: RunState, cases: list[Failed]) -> Finding:
     return Finding(
         CODE,
         "error" if any(case.is_final for case in cases) else "warning",
-        w.sentence(f"{w.who(state, jobs)} ran out of {'GPU ' * on_gpu}memory"),
-        (*evidence, *_keys(state, jobs)),
+        w.sentence(f"{w.who(run, jobs)} ran out of {'GPU ' * on_gpu}memory"),
+        (*evidence, *_keys(run, jobs)),
         fix,
         ids(jobs),
         announced=True,

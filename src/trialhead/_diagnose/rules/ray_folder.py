@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import search_facts
+from trialhead._history.history import History
 
 _NEVER = (
     *("infeasible-request", "waiting-for-resources", "worker-start-failed", "worker-start-slow"),
@@ -23,10 +23,10 @@ _NEVER = (
 _NOT_IN_TRAIN = ("trial-error", "out-of-memory", "interrupted", "checkpoint-deleted")
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     if facts.written_by != "Ray":
         return
-    is_train = state.kind == "train"
+    is_train = run.kind == "train"
     unsupported = (*_NEVER, *_NOT_IN_TRAIN * is_train)
     if is_train:
         lacks = (
@@ -42,7 +42,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         "ray-folder",
         "info",
         f"Ray {'Train' if is_train else 'Tune'} wrote this folder, so some findings can't be made.",
-        (lacks, f"Not checked: {', '.join(unsupported)}.", *search_facts(state).get("guesses", ())),
+        (lacks, f"Not checked: {', '.join(unsupported)}.", *search_facts(run).get("guesses", ())),
         "For all of them, run the same script on trialhead:\ntrialhead run your_script.py",
         facts={"unsupported": list(unsupported)},
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import failed, jobs_of
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import ids, notes
+from trialhead._diagnose.trials import failed, ids, jobs_of, notes
+from trialhead._history.history import History
+from trialhead._model.units import listing
 
 CODE = "report-mismatch"
 _OTHER_CALLS = "the ranks waited for each other in different calls"
@@ -24,14 +24,12 @@ _LOOK_AT_THE_STACK = (
 )
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    if cases := failed(state, "mismatch"):
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    if cases := failed(run, "mismatch"):
         failure = cases[-1].failure
         is_late = "late" in failure.facts
         ended = failure.facts.get("ended") or failure.facts.get("late")
-        who = (
-            f"{w.plural(len(ended), 'rank', 'ranks')} {w.listing(list(map(str, ended)), 8)}" if ended else ""
-        )
+        who = f"{w.plural(len(ended), 'rank', 'ranks')} {listing(list(map(str, ended)), 8)}" if ended else ""
         call = failure.facts.get("call", "report")
         what = f"{who} never came to the {call} where the others waited" if ended else _OTHER_CALLS
         yield Finding(
@@ -40,14 +38,14 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             w.sentence(what),
             (failure.message, *([failure.hint] if is_late else [])),
             _LOOK_AT_THE_STACK if is_late else _EQUALLY_OFTEN,
-            ids(jobs_of(cases)),
+            ids(jobs_of(run, cases)),
             {key: item for key, item in failure.facts.items() if key != "stacks"},
             announced=True,
         )
-    elif late := notes(state, "late-rank"):
+    elif late := notes(run, "late-rank"):
         note = late[-1]
-        job = state.jobs[note.job or ""]
-        came = bool(job.rows) and job.rows[-1].report.t > note.t
+        job = run.every_job[note.job or ""]
+        came = job.last is not None and job.last.report.t > note.t
         summary, _, stacks = note.reason.message.partition("\n")
         yield Finding(
             CODE,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.rl_curves import Curves, over_rl_jobs
+from trialhead._history.history import History
 
 CODE = "rl-truncated"
 TRUNCATED_SHARE = 0.5
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    return over_rl_jobs(state, _examine)
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    return over_rl_jobs(run, _examine)
 
 
 def _examine(curves: Curves) -> Finding | None:

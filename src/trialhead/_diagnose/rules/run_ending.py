@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
-from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import fatal_text
+from trialhead._diagnose.facts import Facts, fatal_text
 from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.trials import count_started
+from trialhead._history.history import History
 
 _EXPLAINED_ELSEWHERE = (
     "InfeasibleRequestError",
@@ -24,7 +24,7 @@ _FIXES = {
 }
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     reason = facts.stop_reason
     if facts.outcome == "failed" and reason and reason.facts.get("type") not in _EXPLAINED_ELSEWHERE:
         gist = w.first_line(reason.message, 200).partition(". ")[0]
@@ -34,12 +34,12 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             "error",
             f"An error in the driver ended the run: {gist}",
             (*[fatal_text(facts)] * (gist != reason.message), *[f"It was raised at {where}."] * bool(where)),
-            f"Once it is mended, go on from where the run stopped:\n{state.drivers[-1].started.resume_call}",
+            f"Once it is mended, go on from where the run stopped:\n{run.drivers[-1].started.resume_call}",
             facts={"type": reason.facts.get("type")},
             announced=True,
         )
-    if (ending := state.search_ended) is not None:
-        ran, planned = sum(bool(job.attempts) for job in state.jobs.values()), state.spec.planned_jobs
+    if (ending := run.state.search_ended) is not None:
+        ran, planned = count_started(run), run.spec.planned_jobs
         share = f"{ran:,} of {planned:,} trials ran" if planned else f"the search ended after {ran:,} trials"
         yield Finding(
             "search-ended",

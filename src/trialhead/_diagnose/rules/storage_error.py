@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
-from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import by_cause, failed, fatal, fatal_text, jobs_of
+from trialhead._diagnose.facts import Facts, fatal, fatal_text
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import ids, notes
+from trialhead._diagnose.trials import failed, ids, jobs_of, notes
+from trialhead._history.catalog import by_cause
+from trialhead._history.history import History
 from trialhead._model.units import count_of
 from trialhead._storage.errors import StorageError
 
@@ -18,24 +18,24 @@ CODE = "storage-error"
 MANY_RETRIES = 20
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     doctor = w.command("doctor", "--storage", facts.uri)
-    groups = by_cause(failed(state, "storage"))
+    groups = by_cause(failed(run, "storage"))
     for cases in groups:
-        job, attempt, failure = cases[-1]
+        job, attempt, failure = cases[-1].job, cases[-1].attempt, cases[-1].failure
         nodes = {slot.node for slot in attempt.slots[failure.rank : failure.rank + 1]}
-        host = next((node.host for node in state.nodes if node.id in nodes), "a node that has left")
+        host = next((node.host for node in run.state.nodes if node.id in nodes), "a node that has left")
         problem, advice = _parts(failure.error_text)
         yield Finding(
             CODE,
             "error" if facts.outcome == "failed" or any(case.is_final for case in cases) else "warning",
-            w.sentence(f"storage failed {w.who(state, jobs_of(cases))}, on {host}"),
+            w.sentence(f"storage failed {w.who(run, jobs_of(run, cases))}, on {host}"),
             (
                 problem,
-                f"It happened {w.times(len(cases))}, last to rank {failure.rank} of {w.name(state, job)}.",
+                f"It happened {w.times(len(cases))}, last to rank {failure.rank} of {w.name(run, job)}.",
             ),
             f"{advice} Then check it with:\n{doctor}".lstrip(),
-            ids(jobs_of(cases)),
+            ids(jobs_of(run, cases)),
             announced=True,
         )
     fields = fatal(facts, "StorageError")
@@ -45,7 +45,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             CODE,
             "error",
             f"The run ended because the driver could not {error.operation} its storage: {error.cause}.",
-            (f"On {state.drivers[-1].started.host}, at {error.uri}: {error.error}",),
+            (f"On {run.drivers[-1].started.host}, at {error.uri}: {error.error}",),
             f"{error.fix} Then check it with:\n{doctor}".lstrip(),
             facts={"kind": error.kind, "operation": error.operation},
             announced=True,
@@ -59,7 +59,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
         yield Finding(
             CODE, "error", "The run's storage is not shared by all nodes.", (problem,), advice, announced=True
         )
-    if told := notes(state, CODE, "storage-warning"):
+    if told := notes(run, CODE, "storage-warning"):
         texts = list(dict.fromkeys(note.reason.message for note in told))
         more = [f"And {len(texts) - 4:,} more."] * (len(texts) > 4)
         yield Finding(
@@ -70,7 +70,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             f"Check it with:\n{doctor}",
             announced=True,
         )
-    if retries := notes(state, "storage-retry"):
+    if retries := notes(run, "storage-retry"):
         errors = Counter(str(note.reason.facts.get("error", note.reason.message)) for note in retries)
         many = len(retries) >= MANY_RETRIES
         yield Finding(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import median
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.contrast import shared_trait
-from trialhead._diagnose.facts import Facts
+from trialhead._diagnose.facts import Facts, clock
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.stats import median
-from trialhead._diagnose.timing import clock, ready_at, split
 from trialhead._diagnose.trials import completed, ids, thinned
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
+from trialhead._history.timing import ready_at, split_of
 from trialhead._model.units import count_of, format_duration
 
 CODE = "straggler"
@@ -25,23 +27,25 @@ SLOWER = 4.0
 SILENT_S = 60.0
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    until = clock(state, facts, now)
-    if state.kind == "train":
-        for job in state.jobs.values():
-            yield from _slow_rank(state, facts, job, until)
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    until = clock(run, facts, now)
+    if run.kind == "train":
+        for job in run.all_jobs:
+            yield from _slow_rank(run, facts, job, until)
     else:
-        yield from _slow_trial(state, until)
+        yield from _slow_trial(run, until)
     if facts.outcome == "running":
-        yield from _silent(state, facts, now)
+        yield from _silent(run, facts, now)
 
 
-def _slow_rank(state: RunState, facts: Facts, job: Job, until: float) -> Iterator[Finding]:
-    if not job.rows:
+def _slow_rank(run: History, facts: Facts, job: Job, until: float) -> Iterator[Finding]:
+    if not job.row_count:
         return
-    attempt = job.rows[-1].attempt
+    attempt = job.last_row.attempt
     # The first report also waits for imports and data.
-    reports = [row.report for row in job.rows[-2000:] if row.attempt is attempt and row.report.barrier_s][1:]
+    reports = [
+        row.report for row in run.rows(job)[-2000:] if row.attempt is attempt and row.report.barrier_s
+    ][1:]
     if len(reports) < MIN_REPORTS:
         return
     rank, was_last = Counter(it.barrier_s.index(min(it.barrier_s)) for it in reports).most_common(1)[0]
@@ -73,8 +77,8 @@ def _slow_rank(state: RunState, facts: Facts, job: Job, until: float) -> Iterato
             f"Rank {rank}, on {host}, came last to {was_last:,} of {count_of(len(reports), 'report')}, "
             "typically "
             f"{wait:.2f} s after the others, in a step of {step:.2f} s.",
-            f"Rank {rank}: {split([job], until, rank)}.",
-            f"Rank {other}: {split([job], until, other)}.",
+            f"Rank {rank}: {split_of(job, until, rank)}.",
+            f"Rank {other}: {split_of(job, until, other)}.",
         ),
         f"{own_work}Check {suspects}. While it runs, this shows where each rank spends its time:\n"
         + w.command("profile", facts.uri, job.id),
@@ -84,40 +88,42 @@ def _slow_rank(state: RunState, facts: Facts, job: Job, until: float) -> Iterato
     )
 
 
-def _pace(job: Job) -> float:
-    return median(row.report.step_s for row in job.rows[-50:])
+def _pace(run: History, job: Job) -> float:
+    return median(row.report.step_s for row in run.rows(job)[-50:])
 
 
-def _slow_trial(state: RunState, until: float) -> Iterator[Finding]:
+def _slow_trial(run: History, until: float) -> Iterator[Finding]:
     """Only the trial that ends last can hold up a sweep."""
-    done = completed(state)
-    if len(done) <= MIN_PEERS or state.live or state.pending:
+    done = completed(run)
+    if len(done) <= MIN_PEERS or run.state.live or run.state.pending:
         return
-    *peers, job = sorted(done, key=lambda job: job.ended_at or 0.0)
+    done = done.sorted_by("ended_at")
+    peers, job = done[:-1], done[-1]
     attempt = job.attempts[-1]
     alone = (job.ended_at or until) - max(peers[-1].ended_at or until, attempt.started_at)
-    usual, pace, elapsed = median(map(_pace, thinned(peers, 100))), _pace(job), state.elapsed_s()
-    if state.spec.max_concurrent == 1 or (peers[-1].ended_at or 0.0) < attempt.started_at:
+    usual = median(_pace(run, peer) for peer in thinned(peers, 100))
+    pace, elapsed = _pace(run, job), run.state.elapsed_s()
+    if run.spec.max_concurrent == 1 or (peers[-1].ended_at or 0.0) < attempt.started_at:
         return
     if alone < max(MIN_LOST_S, 0.3 * elapsed) or pace < max(SLOWER * usual, 0.1):
         return
-    trait = shared_trait(state, [job], peers)
+    trait = shared_trait(run, [job], peers)
     # One long step may be a hiccup of the machine.
-    is_sure = alone >= (2.0 if len(job.rows) >= 3 else 10.0) and alone >= elapsed / 2
+    is_sure = alone >= (2.0 if job.row_count >= 3 else 10.0) and alone >= elapsed / 2
     yield Finding(
         CODE,
         "warning" if is_sure else "info",
-        f"{w.capital(w.name(state, job))} kept the run going alone for the last {format_duration(alone)} "
+        f"{w.capital(w.name(run, job))} kept the run going alone for the last {format_duration(alone)} "
         f"of {format_duration(elapsed)}.",
         (
-            f"A step of {w.name_and_config(state, job)} took {pace:.3g} s, against {usual:.3g} s in the "
+            f"A step of {w.name_and_config(run, job)} took {pace:.3g} s, against {usual:.3g} s in the "
             f"{len(peers):,} other trials.",
             *([trait.describe(1, "were quicker")] if trait else []),
-            f"Its time: {split([job], until)}.",
+            f"Its time: {split_of(job, until)}.",
         ),
         "Keep such configs out of param_space, or end trials by time, which keeps their results so far:\n"
         f'RunConfig(stop={{"time_total_s": {_time_limit(peers):g}}})'
-        if len(job.rows) > 1
+        if job.row_count > 1
         else "Keep such configs out of param_space, or fail trials that overrun:\n"
         f"TuneConfig(trial_timeout_s={_time_limit(peers):g})",
         (job.id,),
@@ -125,32 +131,31 @@ def _slow_trial(state: RunState, until: float) -> Iterator[Finding]:
     )
 
 
-def _time_limit(peers: list[Job]) -> float:
-    return float(f"{max(0.5, 2 * max(job.rows[-1].report.total_s for job in peers)):.2g}")
+def _time_limit(peers: JobList) -> float:
+    return float(f"{max(0.5, 2 * max(job.last_row.report.total_s for job in thinned(peers))):.2g}")
 
 
-def _silent(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
+def _silent(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     """A step that takes far longer than any before it."""
     quiet = {
         job.id: silence
-        for job in state.live.values()
+        for job in run.state.live.values()
         if (ready := ready_at(job.attempts[-1])) is not None
-        and (silence := now - max(ready, job.rows[-1].report.t if job.rows else 0.0)) >= SILENT_S
+        and (silence := now - max(ready, job.last_row.report.t if job.row_count else 0.0)) >= SILENT_S
     }
     if not quiet:
         return
-    steps = [
-        row.report.step_s for job in thinned(list(state.jobs.values()), 100) for row in thinned(job.rows, 100)
+    steps = [row.report.step_s for job in thinned(run.all_jobs, 100) for row in thinned(run.rows(job), 100)]
+    steps += [row.report.step_s for job_id in quiet for row in run.rows(run.every_job[job_id])[-10_000:]]
+    jobs = [
+        run.every_job[job_id] for job_id, silence in quiet.items() if steps and silence >= 10 * max(steps)
     ]
-    steps += [row.report.step_s for job_id in quiet for row in state.jobs[job_id].rows]
-    jobs = [state.jobs[job_id] for job_id, silence in quiet.items() if steps and silence >= 10 * max(steps)]
     if len(steps) >= MIN_REPORTS and jobs:
         yield Finding(
             CODE,
             "warning",
             w.sentence(
-                f"{w.names(state, jobs)} may hang: no report has come for "
-                f"{format_duration(quiet[jobs[0].id])}"
+                f"{w.names(run, jobs)} may hang: no report has come for {format_duration(quiet[jobs[0].id])}"
             ),
             (f"The longest of {count_of(len(steps), 'earlier step')} took {format_duration(max(steps))}.",),
             "See where it is:\n" + w.command("profile", facts.uri, jobs[0].id),

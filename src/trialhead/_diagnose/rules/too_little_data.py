@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.rules import identical_results, optimum_at_boundary
-from trialhead._diagnose.trials import completed, configs_changed, search_facts
-from trialhead._diagnose.wording import listing
-from trialhead._model.units import count_of
+from trialhead._diagnose.trials import completed, search_facts
+from trialhead._history.history import History
+from trialhead._model.units import count_of, listing
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    space, has = search_facts(state).get("space"), len(completed(state))
-    if not space or not has or configs_changed(state):
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    space, has = search_facts(run).get("space"), len(completed(run))
+    if not space or not has or run.state.has_clones:
         return
     needs = {"identical-results": identical_results.MIN_CONFIGS}
-    if state.spec.objective and any(domain["kind"] in ("float", "int") for domain in space):
+    if run.spec.objective and any(domain["kind"] in ("float", "int") for domain in space):
         needs["optimum-at-boundary"] = optimum_at_boundary.trials_needed(len(space), facts)
     if unmet := {code: count for code, count in needs.items() if has < count}:
         yield Finding(

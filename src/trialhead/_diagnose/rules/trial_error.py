@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.contrast import shared_trait
 from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import Failed, by_cause, failed, jobs_of, type_names
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import completed, ids
+from trialhead._diagnose.trials import completed, failed, ids, jobs_of
+from trialhead._history.catalog import Failed, by_cause
+from trialhead._history.errors import type_names
+from trialhead._history.history import History
 from trialhead._model.specs import Failure
-from trialhead._model.units import count_of, format_duration
+from trialhead._model.units import count_of, format_duration, listing
 
 CODE = "trial-error"
 MAX_GROUPS = 8
@@ -21,30 +23,30 @@ TRACEBACK_LINES = 8
 _MENDED = "Once the cause is mended,"
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    groups = by_cause(failed(state, "error"))
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    groups = by_cause(failed(run, "error"))
     groups.sort(key=lambda cases: not any(case.is_final for case in cases))
     for cases in groups[:MAX_GROUPS]:
-        yield _finding(state, facts, cases)
+        yield _finding(run, facts, cases)
     if rest := [case for cases in groups[MAX_GROUPS:] for case in cases]:
+        jobs, ways = jobs_of(run, rest), count_of(len(groups) - MAX_GROUPS, "other way")
         yield Finding(
             CODE,
             "error" if any(case.is_final for case in rest) else "info",
-            w.sentence(
-                f"{w.who(state, jobs_of(rest))} failed in {count_of(len(groups) - MAX_GROUPS, 'other way')}"
-            ),
+            w.sentence(f"{w.who(run, jobs)} failed in {ways}"),
             fix=f"Read them with:\n{w.command('logs', facts.uri)}",
-            trials=ids(jobs_of(rest)),
+            trials=ids(jobs),
             announced=True,
         )
 
 
-def _finding(state: RunState, facts: Facts, cases: list[Failed]) -> Finding:
+def _finding(run: History, facts: Facts, cases: list[Failed]) -> Finding:
     final = [case for case in cases if case.is_final]
-    jobs, (job, attempt, failure) = jobs_of(final or cases), (final or cases)[0]
+    jobs, first = jobs_of(run, final or cases), (final or cases)[0]
+    job, attempt, failure = first.job, first.attempt, first.failure
     when = f"after {count_of(attempt.reports, 'report')}" if attempt.reports else "before its first report"
     rank = f"Rank {failure.rank} failed first" if len(attempt.slots) - job.request.spare > 1 else ""
-    subject = rank or f"{w.capital(w.name_and_config(state, job))} failed"
+    subject = rank or f"{w.capital(w.name_and_config(run, job))} failed"
     is_known = facts.written_by == "trialhead" or attempt.reports  # Ray's rows don't name their attempt.
     evidence = [
         (f"{subject} {when}" if is_known else subject)
@@ -55,22 +57,20 @@ def _finding(state: RunState, facts: Facts, cases: list[Failed]) -> Finding:
     evidence += _absent_key(job, failure)
     if later := attempt.later_failures:
         evidence.append(f"{count_of(len(later), 'other rank')} failed after it, most likely because of it.")
-    hit = set(ids(jobs_of(cases)))
-    fine = [other for other in completed(state) if other.id not in hit]
-    trait = shared_trait(state, jobs, fine)
+    trait = shared_trait(run, jobs, completed(run).without(jobs_of(run, cases)))
     if len(jobs) > 1:
-        evidence.append(f"The same happened in {w.names(state, jobs[1:])}.")
+        evidence.append(f"The same happened in {w.names(run, jobs[1:])}.")
     if trait:
         evidence.append(trait.describe(len(jobs), "finished"))
-    repeats = sum(case.job is job for case in cases)
+    repeats = sum(case.job_index == job.index for case in cases)
     if final and repeats > 1:
         evidence.append(f"It failed this way in {repeats} attempts, so more retries are unlikely to help.")
     if job.linked_runs:
         evidence.append(f"Its own run may say more:\n{w.command('why', job.linked_runs[-1])}")
-    fix = _known_fix(state, failure, evidence)
+    fix = _known_fix(run, failure, evidence)
     if not fix and final:
         cure = f"Mend the error, or keep {trait.condition} out of param_space. Then" if trait else _MENDED
-        fix = f"{cure} {_run_again(state, facts)}"
+        fix = f"{cure} {_run_again(run, facts)}"
     outcome = (
         "failed"
         if final
@@ -78,15 +78,15 @@ def _finding(state: RunState, facts: Facts, cases: list[Failed]) -> Finding:
         if len(job.attempts) > attempt.number
         else "failed, and can run again"
     )
-    recovered = all(job.status == "TERMINATED" for job in jobs)
-    mended = all(case.attempt.driver < len(state.drivers) - 1 for case in cases)  # Before a restore.
+    recovered = set(jobs.values("status")) == {"TERMINATED"}
+    mended = all(case.attempt.driver < len(run.drivers) - 1 for case in cases)  # Before a restore.
     return Finding(
         CODE,
         "error" if final else "info" if recovered and (mended or len(cases) == 1) else "warning",
-        f"{w.capital(w.who(state, jobs))} {outcome}: {w.first_line(failure.message)}",
+        f"{w.capital(w.who(run, jobs))} {outcome}: {w.first_line(failure.message)}",
         tuple(evidence),
         fix,
-        ids(jobs_of(cases)),
+        ids(jobs_of(run, cases)),
         {
             "attempts": len(cases),
             "failed": len(final),
@@ -116,17 +116,17 @@ def _absent_key(job: Job, failure: Failure) -> list[str]:
     if "KeyError" not in type_names(failure) or key in job.config or f"config['{key}']" not in last_frame:
         return []
     keys = [repr(name) for name in job.config]
-    return [f"Its config has no {key!r}. It has {w.listing(keys, 10) or 'no keys at all'}."]
+    return [f"Its config has no {key!r}. It has {listing(keys, 10) or 'no keys at all'}."]
 
 
-def _known_fix(state: RunState, failure: Failure, evidence: list[str]) -> str:
+def _known_fix(run: History, failure: Failure, evidence: list[str]) -> str:
     if path := failure.facts.get("exists_at"):
         evidence.append(
             f"A trial runs in its own folder. The file does exist in the launch folder, at {path}."
         )
         return "Use that absolute path, or keep trials in the launch folder:\nexport RAY_CHDIR_TO_TRIAL_DIR=0"
     if limit := failure.facts.get("trial_timeout_s"):
-        finished = [it.attempts[-1] for it in completed(state) if not it.attempts[-1].failure]
+        finished = [it.attempts[-1] for it in completed(run) if not it.attempts[-1].failure]
         if took := [it.ended_at - it.started_at for it in finished if it.ended_at]:
             evidence.append(
                 f"The slowest of the {len(took):,} that finished took {format_duration(max(took))}."
@@ -138,9 +138,9 @@ def _known_fix(state: RunState, failure: Failure, evidence: list[str]) -> str:
     return ""
 
 
-def _run_again(state: RunState, facts: Facts) -> str:
-    call = state.drivers[-1].started.resume_call
-    if state.kind == "tune" and call.endswith(").fit()"):
+def _run_again(run: History, facts: Facts) -> str:
+    call = run.drivers[-1].started.resume_call
+    if run.kind == "tune" and call.endswith(").fit()"):
         return (
             f"run only the failed trials again:\n{call.removesuffix(').fit()')}, resume_errored=True).fit()"
         )

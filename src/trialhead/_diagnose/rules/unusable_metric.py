@@ -4,52 +4,50 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, islice
+from operator import not_
 
 from trialhead._core.rows import metric_of, recent_numbers
-from trialhead._core.score import score
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.contrast import shared_trait
 from trialhead._diagnose.curves import curve_of
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import as_reported, completed, ids, thinned
+from trialhead._history.catalog import JobList
+from trialhead._history.history import History
 from trialhead._model.checks import near_match
 from trialhead._model.metric_names import usual_mode
 from trialhead._model.specs import Objective, Severity
-from trialhead._model.units import count_of
+from trialhead._model.units import count_of, listing
 from trialhead._model.values import flatten
 
 CODE = "search-not-learning"
 MIN_TRIALS = 3
 WORRYING_SHARE = 0.25
+MAX_EARLIER_VALUES = 5000  # To learn how long a metric is usually missing.
 _USUAL_CAUSES = "Look for too high a learning rate, a division by zero or log(0), or NaN in the data."
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    objective = state.spec.objective
-    if objective is None or state.kind != "tune":
-        yield from _gone_wrong(state)
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    objective = run.spec.objective
+    if objective is None or run.kind != "tune":
+        yield from _gone_wrong(run)
         return
     # A run that strict checking has ended has no finished trial, and still shows the fault.
-    jobs = completed(state) if facts.outcome != "failed" else [job for job in state.jobs.values() if job.rows]
-    jobs += [
-        job for job in state.jobs.values() if not job.rows and job.reason and job.reason.kind == "finished"
-    ]
-    fine: list[Job] = []
-    diverged: list[Job] = []
-    missing: list[Job] = []
-    for job in jobs:
-        last = score(state, job, objective)
-        (missing if last is None else fine if math.isfinite(last) else diverged).append(job)
+    every = run.all_jobs
+    reporting = completed(run) if facts.outcome != "failed" else every.where("row_count")
+    silent = every.where("row_count", not_).among("reason", "finished")
+    jobs = every.at([*reporting.indexes, *silent.indexes])
+    missing = jobs.where("value", lambda last: last is None)
+    diverged = jobs.where("value", lambda last: last is not None and not math.isfinite(last))
+    fine = jobs.without(missing).without(diverged) if missing or diverged else jobs
     if missing:
-        yield _missing(state, objective, missing, fine, _severity(facts, len(missing), len(jobs)), len(jobs))
+        yield _missing(run, objective, missing, fine, _severity(facts, len(missing), len(jobs)), len(jobs))
     if diverged:
-        yield _diverged(
-            state, objective, diverged, fine, _severity(facts, len(diverged), len(jobs)), len(jobs)
-        )
-    yield from _wrong_way(state, objective, fine)
+        yield _diverged(run, objective, diverged, fine, _severity(facts, len(diverged), len(jobs)), len(jobs))
+    yield from _wrong_way(run, objective, fine)
 
 
 def _severity(facts: Facts, bad: int, count: int) -> Severity:
@@ -59,30 +57,30 @@ def _severity(facts: Facts, bad: int, count: int) -> Severity:
 
 
 def _missing(
-    state: RunState, objective: Objective, jobs: list[Job], fine: list[Job], severity: Severity, count: int
+    run: History, objective: Objective, jobs: JobList, fine: JobList, severity: Severity, count: int
 ) -> Finding:
     metric, job = objective.metric, jobs[0]
     keys = sorted(
         {
             str(key)
             for it in jobs[:20]
-            for row in it.rows[-3:]
-            for key in flatten(row.report.metrics, state.spec.delimiter)
+            for row in run.rows(it)[-3:]
+            for key in flatten(row.report.metrics, run.spec.delimiter)
         }
     )
-    reported = (metric_of(state, job, row, metric) for row in reversed(job.rows))
+    reported = (metric_of(run.state, job, row, metric) for row in reversed(run.rows(job)))
     near, found = near_match(metric, keys), next((it for it in reported if it is not None), None)
     fix = f"Report it in every trial:\ntune.report({{{metric!r}: ...}})"
     if found is not None:
-        evidence = f"{w.capital(w.name(state, job))} reported {w.value(found, 80)}, which is not a number."
+        evidence = f"{w.capital(w.name(run, job))} reported {w.value(found, 80)}, which is not a number."
         fix = f"Report one number:\ntune.report({{{metric!r}: float(...)}})"
     elif keys:
-        evidence = f"What was reported instead: {w.listing(keys, 10)}."
+        evidence = f"What was reported instead: {listing(keys, 10)}."
         if near and not fine:
             fix = f"Use one spelling in both places, such as:\nTuneConfig(metric={near!r})"
     else:
-        evidence = f"{w.capital(w.names(state, jobs))} ended without a report."
-    trait = shared_trait(state, jobs, fine)
+        evidence = f"{w.capital(w.names(run, jobs))} ended without a report."
+    trait = shared_trait(run, jobs, fine)
     return Finding(
         CODE,
         severity,
@@ -97,20 +95,20 @@ def _missing(
 
 
 def _diverged(
-    state: RunState, objective: Objective, jobs: list[Job], fine: list[Job], severity: Severity, count: int
+    run: History, objective: Objective, jobs: JobList, fine: JobList, severity: Severity, count: int
 ) -> Finding:
     metric, job = objective.metric, jobs[0]
-    kinds = {_kind(score(state, job, objective)) for job in jobs}
-    what, curve = " or ".join(sorted(kinds)), curve_of(state, job, objective)
+    kinds = set(map(_kind, jobs.values("value")))
+    what, curve = " or ".join(sorted(kinds)), curve_of(run, job, objective)
     course = "never had a finite value"
     if curve.scores:
         course = (
             f"had {w.value(as_reported(curve.scores[-1], objective))} at iteration {curve.times[-1]:g}, then "
             "no finite value"
         )
-    evidence = [f"{w.capital(w.name_and_config(state, job))} {course}."]
+    evidence = [f"{w.capital(w.name_and_config(run, job))} {course}."]
     fix = _USUAL_CAUSES
-    if trait := shared_trait(state, jobs, fine):
+    if trait := shared_trait(run, jobs, fine):
         evidence.append(trait.describe(len(jobs), "stayed finite"))
         fix = f"Keep {trait.condition} out of param_space."
     if fine:
@@ -131,65 +129,70 @@ def _kind(value: float | None) -> str:
     return "NaN" if value != value else "infinite"
 
 
-def _gone_wrong(state: RunState) -> Iterator[Finding]:
+def _gone_wrong(run: History) -> Iterator[Finding]:
     """Training, or a sweep with nothing to rank by: any metric that has stopped being finite."""
-    every = [job for job in state.jobs.values() if job.rows]
-    found = [(job, *it) for job in thinned(every) for it in _lost_metrics(state, job)]
+    every = run.all_jobs.where("row_count")
+    found = [(job, *it) for job in thinned(every) for it in _lost_metrics(run, job)]
     if not found:
         return
     job, metric, last, place = min(found, key=lambda it: (it[0].index, usual_mode(it[1]) != "min"))
     jobs = list({it[0].id: it[0] for it in found}.values())
-    evidence = [f"{w.capital(w.name_and_config(state, job))} never had a finite {metric!r}."]
+    evidence = [f"{w.capital(w.name_and_config(run, job))} never had a finite {metric!r}."]
     if place is not None:
-        row = job.rows[place]
+        row = run.rows(job)[place]
         evidence = [
-            f"{w.capital(w.name_and_config(state, job))} had {w.value(metric_of(state, job, row, metric))} "
+            f"{w.capital(w.name_and_config(run, job))} had {w.value(metric_of(run.state, job, row, metric))} "
             f"at report {row.report.iteration}, then no finite value."
         ]
-        later = enumerate(job.rows[place + 1 :], place + 1)
-        lost_at = next(at for at, it in later if isinstance(metric_of(state, job, it, metric), float))
-        kept = [it for it in map(state.checkpoints.__getitem__, job.checkpoints) if it.rows <= lost_at]
+        later = enumerate(run.rows(job)[place + 1 :], place + 1)
+        lost_at = next(at for at, it in later if isinstance(metric_of(run.state, job, it, metric), float))
+        kept = [it for it in map(run.every_checkpoint.__getitem__, job.checkpoints) if it.rows <= lost_at]
         evidence += [f"The last kept checkpoint from before that is {it.path}." for it in kept[-1:]]
     if others := sorted({it[1] for it in found} - {metric}):
-        evidence.append(f"Also not finite: {w.listing(others)}.")
+        evidence.append(f"Also not finite: {listing(others)}.")
     if len(jobs) > 1:
-        evidence.append(f"A metric is not finite in {w.names(state, jobs[1:])} either.")
+        evidence.append(f"A metric is not finite in {w.names(run, jobs[1:])} either.")
     yield Finding(
         "metric-not-finite",
         "warning",
-        f"{metric!r} was {_kind(last)} when {w.name(state, job)} last reported it.",
+        f"{metric!r} was {_kind(last)} when {w.name(run, job)} last reported it.",
         tuple(evidence),
         _USUAL_CAUSES,
         ids(jobs),
-        {"metric": metric, "last_finite_report": None if place is None else job.rows[place].report.iteration},
+        {
+            "metric": metric,
+            "last_finite_report": None if place is None else run.rows(job)[place].report.iteration,
+        },
     )
 
 
-def _lost_metrics(state: RunState, job: Job) -> Iterator[tuple[str, float, int | None]]:
+def _lost_metrics(run: History, job: Job) -> Iterator[tuple[str, float, int | None]]:
     """Each with its latest value, and the index of the row that has its last finite one."""
-    for metric, last in recent_numbers(state, job.rows, len(job.rows)).items():
+    for metric, last in recent_numbers(run.state, run.rows(job), job.row_count).items():
         if math.isfinite(last) or not isinstance(metric, str):
             continue
-        values = ((place, metric_of(state, job, row, metric)) for place, row in enumerate(job.rows))
-        numbers = [(place, value) for place, value in values if isinstance(value, (int, float))]
-        finite = [index for index, (_, value) in enumerate(numbers) if math.isfinite(value)]
-        if not finite:
-            if usual_mode(metric) == "min" or (
-                state.spec.objective and state.spec.objective.metric == metric
-            ):
+        newest_first = zip(range(job.row_count - 1, -1, -1), reversed(run.rows(job)), strict=True)
+        values = ((place, metric_of(run.state, job, row, metric)) for place, row in newest_first)
+        numbers = ((place, math.isfinite(it)) for place, it in values if isinstance(it, (int, float)))
+        found = next(((lost, place) for lost, (place, is_finite) in enumerate(numbers) if is_finite), None)
+        if found is None:
+            if usual_mode(metric) == "min" or (run.spec.objective and run.spec.objective.metric == metric):
                 yield metric, last, None
+            continue
         # NaN may stand for "not measured in this step". Then it has been missing for as long before.
-        elif len(numbers) - finite[-1] > max(b - a for a, b in pairwise([-1, *finite])):
-            yield metric, last, numbers[finite[-1]][0]
+        earlier = [is_finite for _, is_finite in islice(numbers, MAX_EARLIER_VALUES)]
+        gaps = [len(list(gap)) for is_finite, gap in groupby(earlier) if not is_finite]
+        if found[0] > max(gaps, default=0):
+            yield metric, last, found[1]
 
 
-def _wrong_way(state: RunState, objective: Objective, jobs: list[Job]) -> Iterator[Finding]:
+def _wrong_way(run: History, objective: Objective, jobs: JobList) -> Iterator[Finding]:
     """Only where both the metric's name and the trials' curves say so."""
     other = "min" if objective.mode == "max" else "max"
     if usual_mode(objective.metric) != other:
         return
     curves = [
-        curve_of(state, job, objective) for job in thinned([job for job in jobs if len(job.rows) > 2], 50)
+        curve_of(run, job, objective) for job in thinned(jobs.where("row_count", lambda count: count > 2), 50)
     ]
     curves = [curve for curve in curves if len(curve.scores) > 2]
     worse = [curve for curve in curves if curve.scores[-1] < curve.scores[0]]
@@ -204,7 +207,7 @@ def _wrong_way(state: RunState, objective: Objective, jobs: list[Job]) -> Iterat
         (
             f"It {'fell' if other == 'min' else 'rose'} with training in {len(worse)} of the "
             f"{count_of(len(curves), 'trial')} looked at, as from {first} to {last} in "
-            f"{w.name(state, worse[0].job)}.",
+            f"{w.name(run, worse[0].job)}.",
         ),
         f"Optimise it the other way:\nTuneConfig(metric={objective.metric!r}, mode={other!r})",
         facts={"mode": other},

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
-from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import by_cause, failed, fatal, fatal_text, jobs_of, type_names
+from trialhead._diagnose.facts import Facts, fatal, fatal_text
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import ids
+from trialhead._diagnose.trials import failed, ids, jobs_of
+from trialhead._history.catalog import by_cause
+from trialhead._history.errors import type_names
+from trialhead._history.history import History
 from trialhead._model.specs import Failure
+from trialhead._model.units import listing
 
 CODE = "worker-start-failed"
 _CHECK_THE_COMMAND = (
@@ -19,16 +21,16 @@ _CHECK_THE_COMMAND = (
 )
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    every = failed(state, "start")
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    every = failed(run, "start")
     error = fatal(facts, "WorkerStartError")
     ended_the_run = error is not None and "worker_start_timeout_s" not in error
     for cases in by_cause([case for case in every if "worker_start_timeout_s" not in case.failure.facts]):
-        failure, jobs = cases[-1].failure, jobs_of(cases)
+        failure, jobs = cases[-1].failure, jobs_of(run, cases)
         nodes = {slot.node for case in cases for slot in case.attempt.slots}
-        hosts = sorted({node.host for node in state.nodes if node.id in nodes})
+        hosts = sorted({node.host for node in run.state.nodes if node.id in nodes})
         recovered = all(job.attempts[-1].workers for job in jobs)
-        evidence = [f"It happened {w.times(len(cases))}, on {w.listing(hosts) or 'a node that has left'}."]
+        evidence = [f"It happened {w.times(len(cases))}, on {listing(hosts) or 'a node that has left'}."]
         if failure.traceback:
             evidence.append(f"The error was:\n{failure.traceback.rstrip()}")
         evidence += filter(None, [failure.hint, "A later start worked." * recovered])
@@ -43,7 +45,7 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             {"times": len(cases), "exit_code": failure.exit_code},
             announced=True,
         )
-    if ended_the_run and not every and not failed(state, "storage") and not failed(state, "memory"):
+    if ended_the_run and not every and not failed(run, "storage") and not failed(run, "memory"):
         where = f" on {error['node']}" if error and "node" in error else ""
         summary = f"No worker could be started{where}."
         yield Finding(CODE, "error", summary, (fatal_text(facts),), _CHECK_THE_COMMAND, announced=True)

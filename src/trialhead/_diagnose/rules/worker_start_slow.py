@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trialhead._core.state import RunState
 from trialhead._diagnose import wording as w
-from trialhead._diagnose.facts import Facts
-from trialhead._diagnose.failures import failed, fatal, jobs_of
+from trialhead._diagnose.facts import Facts, fatal
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import ids, notes
+from trialhead._diagnose.trials import failed, ids, jobs_of, notes
+from trialhead._history.history import History
 from trialhead._model.units import count_of, format_duration
 
 CODE = "worker-start-slow"
@@ -17,9 +16,9 @@ WORTH_A_NOTE_S = 5.0
 _SPEED_UP = "Move slow imports and downloads into your function, or keep the environment on a local disk."
 
 
-def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
-    timed_out = [case for case in failed(state, "start") if "worker_start_timeout_s" in case.failure.facts]
-    slow = notes(state, CODE)
+def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
+    timed_out = [case for case in failed(run, "start") if "worker_start_timeout_s" in case.failure.facts]
+    slow = notes(run, CODE)
     # On a cluster, the worker that checks a node may time out before any job has started.
     ending = fatal(facts, "WorkerStartError") or {}
     if timed_out or "worker_start_timeout_s" in ending:
@@ -33,12 +32,12 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             f"A worker was not ready within worker_start_timeout_s={limit:g}.",
             (message,),
             f"{_SPEED_UP} Or allow more time:\ntrialhead.init(worker_start_timeout_s={longer})",
-            ids(jobs_of(timed_out)),
+            ids(jobs_of(run, timed_out)),
             {"phase": known.get("phase"), "worker_start_timeout_s": longer},
             announced=True,
         )
     elif slow:
-        jobs, last = [state.jobs[note.job] for note in slow if note.job], slow[-1].reason.facts
+        jobs, last = [run.every_job[note.job] for note in slow if note.job], slow[-1].reason.facts
         evidence = [
             f"After {format_duration(last['s'])}, a worker on {last['node']} was alive, and was "
             f"{last['phase']}."
@@ -57,9 +56,9 @@ def check(state: RunState, facts: Facts, now: float) -> Iterator[Finding]:
             announced=True,
         )
     elif facts.outcome == "running":
-        starting = [job for job in state.live.values() if not job.attempts[-1].workers]
+        starting = [job for job in run.state.live.values() if not job.attempts[-1].workers]
         if starting and (waited := now - starting[0].attempts[-1].started_at) >= WORTH_A_NOTE_S:
-            summary = f"{w.names(state, starting)} got resources {format_duration(waited)} ago"
+            summary = f"{w.names(run, starting)} got resources {format_duration(waited)} ago"
             yield Finding(
                 CODE,
                 "info",

@@ -6,8 +6,7 @@ import os
 from contextlib import suppress
 from typing import Literal
 
-from trialhead._core import fold
-from trialhead._core.state import Job
+from trialhead._core.state import Job, RunState
 from trialhead._history.history import History
 from trialhead._history.ray_import import train, tune
 from trialhead._history.ray_import.files import Folder
@@ -26,9 +25,10 @@ class RayHistory(History):
 
     def __init__(self, folder: Folder, events: list[ev.Event]) -> None:
         objects = Objects(folder.storage, trusted=False, reveals=False)
-        state = fold.replay(hide_stored_secrets(it, objects.secrets, n) for n, it in enumerate(events))
-        alive = state.kind == "tune" and state.drivers[-1].stopped is None
-        super().__init__(state, folder.storage, objects, driver_alive=alive)
+        super().__init__(RunState(), folder.storage, objects)
+        for number, event in enumerate(events):
+            self.apply(hide_stored_secrets(event, objects.secrets, number))
+        self.driver_alive = self.kind == "tune" and self.drivers[-1].stopped is None
         self._unreadable = tuple(folder.unreadable)
 
     @property

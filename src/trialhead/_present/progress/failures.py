@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from trialhead._core.state import Job, RunState
+from trialhead._core.state import Job
+from trialhead._history.history import History
 from trialhead._model.specs import Failure
 from trialhead._present.tables import chosen_values, label_of
 from trialhead._present.text import format_pairs, one_line, printable
@@ -11,8 +12,8 @@ MAX_REPEATS_SHOWN = 3
 
 
 class FailureNotices:
-    def __init__(self, state: RunState, show_every_repeat: bool) -> None:
-        self._state, self._show_every_repeat = state, show_every_repeat
+    def __init__(self, run: History, show_every_repeat: bool) -> None:
+        self._run, self._show_every_repeat = run, show_every_repeat
         self._unannounced: dict[str, Failure] = {}
         self._seen: dict[tuple[str, ...], int] = {}
 
@@ -34,9 +35,9 @@ class FailureNotices:
         return f"{heading}, as above: {message}" + " (no more repeats will be shown)" * last, ""
 
     def _who(self, job: Job, failure: Failure) -> str:
-        if self._state.kind == "train":
+        if self._run.state.kind == "train":
             return f"Worker {failure.rank}" if failure.cause == "worker" else "Training"
-        values = format_pairs(chosen_values(self._state, job))
+        values = format_pairs(chosen_values(self._run, job))
         return f"Trial {label_of(job)}" + (f" ({values})" if values else "")
 
     def _what_next(self, job: Job, failure: Failure) -> str:
@@ -54,5 +55,5 @@ class FailureNotices:
         retried = f"{happened} and will be retried" + (f" in {pause_s:g} s" if pause_s else "")
         if job.resume_from is None:
             return f"{retried} from the start"
-        checkpoint = self._state.checkpoints[job.resume_from].path.rpartition("/")[2]
+        checkpoint = self._run.every_checkpoint[job.resume_from].path.rpartition("/")[2]
         return f"{retried} from {one_line(checkpoint)}"

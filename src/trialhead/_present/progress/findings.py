@@ -38,8 +38,7 @@ class FindingNotices:
         if now < self._due_at:
             return []
         began, news = time.thread_time(), []
-        from trialhead._diagnose import RULES
-        from trialhead._diagnose.gather import gather
+        from trialhead._diagnose import RULES, gather
 
         if not self._round:
             self._round.extend(rule for rule in RULES if rule.live)
@@ -47,7 +46,7 @@ class FindingNotices:
         facts = gather(self._run, check_storage=False)
         while self._round:
             rule = self._round.popleft()
-            for finding in self._problems(rule, facts, now) if rule.sign(self._run.state, facts, now) else ():
+            for finding in self._problems(rule, facts, now) if rule.sign(self._run, facts, now) else ():
                 self._this_round.add(key := (finding.code, finding.topic))
                 if key in self._last_round and key not in self._said and not finding.announced:
                     self._said.add(key)
@@ -60,12 +59,11 @@ class FindingNotices:
 
     def closing(self, now: float) -> list[Fact]:
         """What the runtime has said as it happened is only counted."""
-        from trialhead._diagnose import RULES
-        from trialhead._diagnose.gather import gather
+        from trialhead._diagnose import RULES, gather
         from trialhead._diagnose.registry import worst_first
 
         facts = gather(self._run, check_storage=False)
-        seen = {sign: sign(self._run.state, facts, now) for sign in {rule.sign for rule in RULES}}
+        seen = {sign: sign(self._run, facts, now) for sign in {rule.sign for rule in RULES}}
         problems = worst_first(
             it for rule in RULES if seen[rule.sign] for it in self._problems(rule, facts, now)
         )
@@ -80,7 +78,7 @@ class FindingNotices:
 
     def _problems(self, rule: Rule, facts: Facts, now: float) -> Iterable[Finding]:
         try:
-            return [it for it in rule.check(self._run.state, facts, now) if it.severity != "info"]
+            return [it for it in rule.check(self._run, facts, now) if it.severity != "info"]
         except Exception:  # Advice is never worth a run. `trialhead why` shows the error.
             logger.debug("The rule %s failed.", rule.name, exc_info=True)
             return []

@@ -53,7 +53,7 @@ class Progress:
         self._framer: Framer | None = None
         self._reported: dict[str, None] = {}
         self._lines = LineBuffers()
-        self._failures = FailureNotices(run.state, show_every_repeat=verbose >= 3)
+        self._failures = FailureNotices(run, show_every_repeat=verbose >= 3)
         self._findings = FindingNotices(run, self._began)
         self._notes_said: set[int] = set()
         self._waits_said: set[str] = set()
@@ -74,7 +74,7 @@ class Progress:
         if self._verbose <= 0:
             return
         self._began = time.time()
-        self._framer = Framer(self._state, self._began)
+        self._framer = Framer(self._run, self._began)
         self._say(self._opening(), "title")
         since = self._state.drivers[-1].started.t if self._state.drivers else 0.0
         for note in self._state.notes:
@@ -133,7 +133,7 @@ class Progress:
 
     def _rank_reported(self, framer: Framer) -> Framer:
         reported, self._reported = self._reported, {}
-        framer.board.update(self._state.jobs[job_id] for job_id in reported)
+        framer.board.update(self._run.every_job[job_id] for job_id in reported)
         return framer
 
     def _opening(self) -> str:
@@ -169,8 +169,8 @@ class Progress:
     def _on_reported(self, event: ev.Reported) -> None:
         self._reported[event.job] = None
         if self._verbose >= 3:
-            job = self._state.jobs[event.job]
-            values = format_pairs(reported_values(self._state, job.rows[-1]), limit=20)
+            job = self._run.every_job[event.job]
+            values = format_pairs(reported_values(self._run, job.last_row), limit=20)
             self._say(f"{self._name(job)} report {event.iteration}: {values}")
 
     def _on_noted(self, event: ev.Noted) -> None:
@@ -183,13 +183,13 @@ class Progress:
     def _on_attempt_ended(self, event: ev.AttemptEnded) -> None:
         self._echo_unfinished(event.job)
         if event.failure is not None and self._verbose > 0:
-            job = self._state.jobs[event.job]
+            job = self._run.every_job[event.job]
             if event.failure.cause != "controller" or job.attempts[-1].driver == len(self._state.drivers) - 1:
                 self._failures.failed(job, event.failure)
                 self._announce_failure(job)
 
     def _on_decided(self, event: ev.JobEnded | ev.JobRequeued | ev.JobPaused) -> None:
-        job = self._state.jobs[event.job]
+        job = self._run.every_job[event.job]
         self._reported[job.id] = None  # A failure changes its rank.
         self._announce_failure(job)
         if self._verbose >= 3 and not job.cancelled:
@@ -207,7 +207,7 @@ class Progress:
 
     def _echo_unfinished(self, job_id: str) -> None:
         for (rank, stream), line in self._lines.drain(job_id):
-            self._echo(self._state.jobs[job_id], rank, stream, [line])
+            self._echo(self._run.every_job[job_id], rank, stream, [line])
 
     def _echo(self, job: Job, rank: int, stream: str, lines: list[str]) -> None:
         if lines:

@@ -13,7 +13,6 @@ from trialhead._checkpoints import Checkpoint, checkpoint_at
 from trialhead._core.pool import Pool
 from trialhead._core.retention import overlaps
 from trialhead._core.state import Attempt, Job, Row
-from trialhead._diagnose.wording import listing
 from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
 from trialhead._driver.run import Run
@@ -21,6 +20,7 @@ from trialhead._history import History, error_of
 from trialhead._model import events as ev
 from trialhead._model.resources import Request
 from trialhead._model.specs import Reason
+from trialhead._model.units import listing
 from trialhead._worker import session
 from trialhead._worker.payload import Payload
 from trialhead.train._run.outline import changed_keys, outline_of

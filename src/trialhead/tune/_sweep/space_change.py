@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from trialhead._core.state import Job
-from trialhead._diagnose.wording import listing
 from trialhead._driver.run import Run
-from trialhead._model.units import count_of
+from trialhead._model.units import count_of, listing
 from trialhead._model.values import Values, are_same
 from trialhead.tune._sweep.recipes import flat_space
 from trialhead.tune.search import BasicVariantGenerator

@@ -7,22 +7,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from trialhead._checkpoints import Checkpoint as BaseCheckpoint
 from trialhead._core.rows import last_result_of
-from trialhead._core.score import best_job
-from trialhead._history import History, frames, open_run, ranking
+from trialhead._core.state import Job
+from trialhead._history import History, frames, open_run
 from trialhead._model.errors import NotARunError
-from trialhead._model.layout import sweep_address
-from trialhead._model.specs import Objective
 from trialhead._model.values import flatten
 from trialhead._result import Result
 from trialhead._storage import open_storage
+from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.experiment.trial import Trial
-from trialhead.tune.result import DEFAULT_METRIC
+from trialhead.tune.result_grid import ResultGrid
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-    from trialhead._checkpoints import Checkpoint
 
 
 def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> History:
@@ -39,11 +37,16 @@ def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = Fals
 
 
 class ExperimentAnalysis:
-    """Reads the run in `experiment_checkpoint_path`, which is `storage_path/name`.
+    """A run's trials and results under the names that `tune.run` gives them. `ResultGrid` has the newer ones.
 
-    The default metric and mode are the run's own, unless others are given. Nothing from the run is executed:
-    a stored object, such as a class in a config, is a stand-in that prints as it did. `trust=True` unpickles
-    them, which can run any code.
+    Args:
+        experiment_checkpoint_path: The run's folder or URI, which is `storage_path/name`.
+        storage_filesystem: A PyArrow filesystem on which to find that path.
+        trials: Only these trials of the run. By default, all.
+        default_metric: What to rank by. By default, the run's metric.
+        default_mode: "min" or "max". By default, the run's mode.
+        trust: Whether to unpickle stored objects, such as a class in a config, which can run any code.
+            Otherwise each is a stand-in that prints as it did.
     """
 
     def __init__(
@@ -70,43 +73,68 @@ class ExperimentAnalysis:
         return analysis
 
     def _show(self, run: History, metric: str | None, mode: str | None) -> None:
-        objective = run.state.spec.objective
-        self._run = run
-        self.default_metric = metric or (objective.metric if objective else run.state.spec.metric)
-        self.default_mode = ranking.check_mode(mode) if mode else objective.mode if objective else None
+        grid = ResultGrid._of(run, (), metric, mode)
+        self._run, self.default_metric, self.default_mode = run, grid._metric, grid._mode
+        self._made: dict[
+            str, Trial
+        ] = {}  # The best trial is the same object before `trials` is read and after.
+
+    def _grid(self) -> ResultGrid:
+        """Made anew each time, since `trials` and the defaults may be assigned to."""
+        indexes = self._run.jobs().indexes
+        if "trials" in vars(self):
+            indexes = [self._index_of(trial) for trial in self.trials]
+        return ResultGrid._of(self._run, indexes, self.default_metric, self.default_mode)
+
+    def _index_of(self, trial: Trial) -> int:
+        if (index := self._run.catalog.index_of.get(trial.trial_id)) is None:
+            raise ValueError(f"{trial} is not a trial of {self._run.address}. Leave it out of `trials`.")
+        return index
 
     @cached_property
     def trials(self) -> list[Trial]:
-        return [Trial(self._run, job) for job in self._run.jobs()]
+        """All trials, in the order in which they were made."""
+        return [self._trial_of(job) for job in self._run.jobs()]
+
+    def _trial_of(self, job: Job) -> Trial:
+        if "trials" in vars(self):
+            return next(trial for trial in self.trials if trial.trial_id == job.id)
+        return self._made.setdefault(job.id, Trial(self._run, job))
 
     @property
     def experiment_path(self) -> str:
-        path, number = self._run.storage.path, self._run.state.only_sweep
-        return path if number is None else sweep_address(path, number)
+        """The run's folder."""
+        return self._grid().experiment_path
 
     @property
     def best_trial(self) -> Trial | None:
+        """The best trial by the default metric and mode, or None."""
         return self.get_best_trial()
 
     @property
     def best_config(self) -> dict[str, Any] | None:
+        """The config of `best_trial`, or None."""
         return self.get_best_config()
 
     @property
-    def best_checkpoint(self) -> Checkpoint | None:
+    def best_checkpoint(self) -> BaseCheckpoint | None:
+        """The best kept checkpoint of `best_trial`."""
         return self.get_best_checkpoint(self._require_best())
 
     @property
     def best_result(self) -> dict[str, Any]:
+        """The last result of `best_trial`."""
         return self._require_best().last_result
 
     @property
     def best_result_df(self) -> DataFrame:
+        """`best_result` as a dataframe of one row."""
         return self._last_results([self._require_best()])
 
     @property
     def best_dataframe(self) -> DataFrame:
-        return frames.history(self._run, self._require_best()._job)
+        """All reports of `best_trial`."""
+        return frames.history((best := self._require_best())._run, best._job)
 
     @property
     def results(self) -> dict[str, dict[str, Any]]:
@@ -115,25 +143,22 @@ class ExperimentAnalysis:
 
     @property
     def results_df(self) -> DataFrame:
+        """Each trial's last result, indexed by trial id."""
         return self._last_results(self.trials)
 
     @cached_property
     def trial_dataframes(self) -> dict[str, DataFrame]:
         """Each trial's reports, by trial id."""
-        return {trial.trial_id: frames.history(self._run, trial._job) for trial in self.trials}
+        return {trial.trial_id: frames.history(trial._run, trial._job) for trial in self.trials}
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> DataFrame:
-        """One row for each trial that reported: its last, or its best if a metric or mode is given."""
-        objective = self._objective(metric, mode) if metric or mode else None
-        state, records, ranked = self._run.state, [], False
-        reporting = [trial._job for trial in self.trials if trial._job.rows]
-        for job in reporting:
-            best = ranking.best_row(state, job, objective) if objective else None
-            ranked = ranked or best is not None
-            records.append({**frames.flat_result(self._run, job, best or job.rows[-1]), "logdir": job.id})
-        if objective and reporting and not ranked and not any(objective.metric in row for row in records):
-            raise ValueError(ranking.why_no_best(state, reporting, objective))
-        return frames.frame_of(records)
+        """Returns one row for each trial that reported: its last, or its best if an argument is given.
+
+        Args:
+            metric: What to rank by. By default, `default_metric`.
+            mode: "min" or "max". By default, `default_mode`.
+        """
+        return self._grid().get_dataframe(metric, mode)
 
     def get_best_trial(
         self,
@@ -142,34 +167,41 @@ class ExperimentAnalysis:
         scope: str = "last",
         filter_nan_and_inf: bool = True,
     ) -> Trial | None:
-        """None if no trial can be ranked. A lone trial is the best, whatever it reported.
+        """Returns the trial that `ResultGrid.get_best_result` picks, or None if none can be ranked.
 
-        A failed trial wins only if no other has a finite score. Under `Repeater`, it is the best repeat of
-        the config with the best mean.
-
-        `scope` says what stands for a trial: its `"last"` value, the best of `"all"`, or a mean
-        (`"avg"`, `"last-5-avg"`, `"last-10-avg"`).
+        Args:
+            metric: What to rank by. By default, `default_metric`.
+            mode: "min" or "max". By default, `default_mode`.
+            scope: What stands for a trial, as in `ResultGrid.get_best_result`.
+            filter_nan_and_inf: If False, infinity counts as a number, and NaN wins where there is no other.
         """
-        ranking.check_scope(scope)
-        if mode is not None:
-            ranking.check_mode(mode)
-        if len(self.trials) == 1:
-            return self.trials[0]
-        jobs = (trial._job for trial in self.trials)
-        best = best_job(self._run.state, jobs, self._objective(metric, mode), scope, filter_nan_and_inf)
-        return next((trial for trial in self.trials if trial._job is best), None)
+        best = self._grid()._best_job(metric, mode, scope, filter_nan_and_inf)
+        return None if best is None else self._trial_of(best)
 
     def get_best_config(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last"
     ) -> dict[str, Any] | None:
+        """Returns the config of the best trial, or None if none can be ranked.
+
+        Args:
+            metric: What to rank by. By default, `default_metric`.
+            mode: "min" or "max". By default, `default_mode`.
+            scope: What stands for a trial, as in `ResultGrid.get_best_result`.
+        """
         best = self.get_best_trial(metric, mode, scope)
         return None if best is None else self._result_of(best).config
 
     def get_best_checkpoint(
         self, trial: Trial, metric: str | None = None, mode: str | None = None
-    ) -> Checkpoint | None:
-        """The trial's best kept checkpoint. None if none of them has a number for the metric."""
-        objective = self._objective(metric or self.default_metric or "training_iteration", mode)
+    ) -> BaseCheckpoint | None:
+        """Returns a trial's best kept checkpoint, or None if none has a number for the metric.
+
+        Args:
+            trial: One of `trials`.
+            metric: What to rank by. By default, `default_metric`.
+            mode: "min" or "max". By default, `default_mode`.
+        """
+        objective = self._grid()._objective(metric or self.default_metric or "training_iteration", mode)
         try:
             return self._result_of(trial).get_best_checkpoint(objective.metric, objective.mode)
         except RuntimeError:
@@ -177,51 +209,39 @@ class ExperimentAnalysis:
 
     def get_last_checkpoint(
         self, trial: Trial | None = None, metric: str = "training_iteration", mode: str = "max"
-    ) -> Checkpoint | None:
-        """The latest checkpoint of `trial`, or else of the best trial by `metric` and `mode`."""
+    ) -> BaseCheckpoint | None:
+        """Returns a trial's latest checkpoint, or None.
+
+        Args:
+            trial: One of `trials`. By default, the best by `metric` and `mode`.
+            metric: What to rank the trials by.
+            mode: "min" or "max".
+        """
         trial = trial or self.get_best_trial(metric, mode)
         return None if trial is None else self._result_of(trial).checkpoint
 
     def get_all_configs(self, prefix: bool = False) -> dict[str, dict[str, Any]]:
-        """Configs by trial id. With `prefix` they are flat, with keys like `config/lr`."""
+        """Returns the configs, by trial id.
+
+        Args:
+            prefix: Whether to flatten them, with keys like "config/lr".
+        """
         configs = {trial.trial_id: self._result_of(trial).config or {} for trial in self.trials}
         delimiter = self._run.state.spec.delimiter
         return {key: flatten({"config": it}, delimiter) if prefix else it for key, it in configs.items()}
 
     def _result_of(self, trial: Trial) -> Result:
-        from trialhead.tune.checkpoint import Checkpoint
-
         if not isinstance(trial, Trial):
             raise TypeError(f"trial is {trial!r}. Give one of `trials`, such as `best_trial`.")
         return Result._of(trial._run, trial._job, Checkpoint)
 
-    def _objective(self, metric: str | None = None, mode: str | None = None) -> Objective:
-        """What to rank by, with the defaults filled in."""
-        metric, mode = metric or self.default_metric, mode or self.default_mode
-        if not metric and any(
-            DEFAULT_METRIC in t._job.rows[-1].report.metrics for t in self.trials if t._job.rows
-        ):
-            metric = DEFAULT_METRIC
-        if not metric or not mode:
-            missing = " and ".join(name for name, given in (("metric", metric), ("mode", mode)) if not given)
-            raise ValueError(
-                f"Ranking trials needs a {missing}. Pass metric='...' and mode='min' or 'max', here or "
-                "to TuneConfig."
-            )
-        return Objective(metric, ranking.check_mode(mode))
-
-    def _why_no_best(self, metric: str | None = None, mode: str | None = None, scope: str = "last") -> str:
-        jobs = [trial._job for trial in self.trials]
-        why = ranking.why_no_best(self._run.state, jobs, self._objective(metric, mode), scope)
-        return f"There is no best trial. {why}"
-
     def _require_best(self) -> Trial:
         best = self.get_best_trial()
         if best is None:
-            raise ValueError(self._why_no_best())
+            raise ValueError(self._grid()._why_no_best())
         return best
 
     def _last_results(self, trials: Sequence[Trial]) -> DataFrame:
-        results = ({**last_result_of(self._run.state, t._job), "trial_id": t.trial_id} for t in trials)
+        results = ({**last_result_of(t._run.state, t._job), "trial_id": t.trial_id} for t in trials)
         frame = frames.frame_of(frames.flat(self._run, result) for result in results)
         return frame.set_index("trial_id") if trials else frame

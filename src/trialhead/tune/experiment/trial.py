@@ -26,7 +26,14 @@ HIDES_SECRETS = ContextVar("hides_secrets", default=False)
 
 
 class Trial:
-    """A view of one job in a run. It always shows the present, and changes nothing in the run."""
+    """One trial of a sweep, as schedulers, callbacks and `ExperimentAnalysis` get it.
+
+    It always shows the trial as it is now, and changes nothing in the run. Users don't make these.
+
+    Args:
+        run: The run that it belongs to.
+        job: The run's record of it.
+    """
 
     PENDING = "PENDING"
     RUNNING = "RUNNING"
@@ -45,6 +52,7 @@ class Trial:
 
     @property
     def trial_id(self) -> str:
+        """Its id, which no other trial of the run has."""
         return self._job.id
 
     @property
@@ -54,9 +62,11 @@ class Trial:
 
     @property
     def status(self) -> str:
+        """One of `PENDING`, `RUNNING`, `PAUSED`, `TERMINATED` and `ERROR`."""
         return self._job.status
 
     def is_finished(self) -> bool:
+        """Returns whether it has ended, with or without an error."""
         return self._job.ended
 
     @property
@@ -95,16 +105,19 @@ class Trial:
 
     @property
     def experiment_tag(self) -> str:
+        """Its number and the values that the search chose, as in its folder's name."""
         return self._job.tag
 
     @property
     def trainable_name(self) -> str:
+        """The name of the function or class that it runs."""
         drivers = self._run.state.drivers
         return drivers[-1].started.code_name if drivers else ""
 
     @property
     def last_result(self) -> dict[str, Any]:
-        if not self._job.rows:
+        """Its latest report, with the keys that Tune fills in."""
+        if not self._job.row_count:
             return {"trial_id": self._job.id}
         return self._revive(last_result_of(self._run.state, self._job))
 
@@ -113,32 +126,35 @@ class Trial:
         """For each numeric key: `max`, `min`, `avg`, `last`, `last-5-avg` and `last-10-avg`."""
         if self._statistics is None:
             self._statistics = MetricStatistics()
-        return self._statistics.of(self._run.state, self._job)
+        return self._statistics.of(self._run, self._job)
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that it would resume from."""
+        """The checkpoint that it would resume from."""
         from trialhead.tune.checkpoint import Checkpoint
 
         if self._job.resume_from is None:
             return None
-        stored = self._run.state.checkpoints[self._job.resume_from]
+        stored = self._run.every_checkpoint[self._job.resume_from]
         if self._checkpoint is None or self._checkpoint[0] != (stored.id, stored.path):
             handle = checkpoint_at(self._run.storage, stored.path, Checkpoint)
             self._checkpoint = ((stored.id, stored.path), handle)
         return self._checkpoint[1]
 
     def has_checkpoint(self) -> bool:
+        """Returns whether it has a checkpoint to resume from."""
         return self._job.resume_from is not None
 
     @property
     def placement_group_factory(self) -> PlacementGroupFactory:
+        """The resources that it asks for."""
         from trialhead.tune.execution.placement_groups import PlacementGroupFactory
 
         return PlacementGroupFactory._from_request(self._job.request)
 
     @property
     def start_time(self) -> float | None:
+        """When its first attempt started, in seconds since the epoch."""
         return self._job.attempts[0].started_at if self._job.attempts else None
 
     @property
@@ -147,7 +163,8 @@ class Trial:
         return self.last_result.get("node_ip")
 
     def has_reported_at_least_once(self) -> bool:
-        return bool(self._job.rows)
+        """Returns whether it has any result."""
+        return bool(self._job.row_count)
 
     @property
     def num_failures(self) -> int:
@@ -155,11 +172,13 @@ class Trial:
         return self._job.failures.get("worker", 0) + (self._job.status == "ERROR")
 
     def get_error(self) -> Exception | None:
+        """Returns the error that it failed with, or None."""
         failure = final_failure(self._job)
         return None if failure is None else error_of(self._run, failure)
 
     @property
     def error_file(self) -> str | None:
+        """The path of its `error.txt`, if it has failed."""
         return f"{self.path}/error.txt" if self._job.status == "ERROR" else None
 
     @property
@@ -169,6 +188,7 @@ class Trial:
 
     @property
     def relative_logdir(self) -> str:
+        """Its folder, relative to the run's."""
         return self._job.folder
 
     @property
@@ -179,4 +199,5 @@ class Trial:
     logdir = local_path
 
     def init_local_path(self) -> None:
+        """Creates `local_path`."""
         os.makedirs(self.local_path, exist_ok=True)

@@ -55,8 +55,8 @@ def _stored(path: str | os.PathLike[str]) -> list[tuple[Any, Any]]:
     from trialhead._core.rows import last_result_of
     from trialhead._history import open_run
 
-    state = open_run(path).state
-    jobs = state.jobs.values()
+    run = open_run(path)
+    state, jobs = run.state, run.all_jobs
     return [(job.config, None if job.status == "ERROR" else last_result_of(state, job)) for job in jobs]
 
 
