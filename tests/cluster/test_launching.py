@@ -19,7 +19,7 @@ from tests.support.polling import wait_until
 from tests.support.ray_cluster import ADDRESS, HEAD_IP, Sandbox, inside, patient
 from tests.support.sweeps import events_of, note_down, noted, sweep
 from trialhead import tune
-from trialhead._driver import watchdog
+from trialhead._core.attempt import deadlines
 from trialhead._model import events as ev
 from trialhead._model.errors import (
     ClusterConnectionError,
@@ -292,7 +292,7 @@ def test_a_slow_start_says_its_phase_and_is_waited_for(tmp_path):
     journal_says_so = f"grep -rqs worker-start-slow {tmp_path}/run"
     c.join(runtime_env=start_command(tmp_path, f"until {journal_says_so}; do sleep .1; done"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watchdog, "SLOW_START_S", 1.0)
+        patch.setattr(deadlines, "SLOW_START_S", 1.0)
         assert sweep(tmp_path, on_far(c.where))[0].metrics["host"] == "far"
     notes = [note.reason for note in events_of(tmp_path / "run", ev.Noted)]
     assert any("far" in note.message and note.facts["phase"] for note in notes)

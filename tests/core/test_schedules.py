@@ -15,7 +15,7 @@ from trialhead import train, tune
 from trialhead._core import fold
 from trialhead._core.pool import Pool
 from trialhead._core.state import RunState
-from trialhead._driver import driver
+from trialhead._driver import loop as driver
 from trialhead._driver.run import Run
 from trialhead._journal import JournalWriter, read_journal
 from trialhead._model import events as ev

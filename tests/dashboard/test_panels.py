@@ -13,7 +13,7 @@ from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels import PANELS, resources, timeline
 from trialhead._dashboard.panels.importance import importance
 from trialhead._dashboard.report import report_html
-from trialhead._driver.deaths import describe_death
+from trialhead._driver.failures import describe_death
 from trialhead._engines.protocol import Exit
 from trialhead._history.logs import log_path
 from trialhead._model import events as ev

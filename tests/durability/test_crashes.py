@@ -170,7 +170,7 @@ def test_a_full_disk_ends_the_run_and_a_restore_finishes_it(tmp_path):
 def test_a_delete_that_an_outage_held_up_is_dropped_if_the_run_has_a_new_driver(bucket, relay):
     from types import SimpleNamespace
 
-    from trialhead._driver.ledger import Ledger
+    from trialhead._driver.checkpoint_io import Ledger
     from trialhead._journal import JournalWriter, LeaseLostError
     from trialhead._storage import open_storage
 

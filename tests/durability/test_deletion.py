@@ -11,7 +11,7 @@ from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from trialhead import train
 from trialhead._checkpoints import removal
-from trialhead._driver import ledger
+from trialhead._driver import checkpoint_io
 from trialhead._history import open_run
 from trialhead._history.ledger import check_checkpoints
 
@@ -50,8 +50,8 @@ def files_in(checkpoint):
 
 
 def slowed(monkeypatch, name, before):
-    work = getattr(ledger, name)
-    monkeypatch.setattr(ledger, name, lambda *arguments: (before(), work(*arguments))[1])
+    work = getattr(checkpoint_io, name)
+    monkeypatch.setattr(checkpoint_io, name, lambda *arguments: (before(), work(*arguments))[1])
 
 
 def test_folders_that_were_there_before_the_run_are_neither_overwritten_nor_deleted(tmp_path, capfd):

@@ -9,7 +9,7 @@ from tests.support.gangs import fit, folder_with, rank, read, save
 from tests.support.polling import wait_until
 from tests.support.sweeps import report_saved, saved_in, sweep
 from trialhead import train, tune
-from trialhead._driver import reports
+from trialhead._driver import failures
 from trialhead._journal import writer
 
 SMALL_LIMIT = 100_000
@@ -23,7 +23,7 @@ def _two_cpus(_no_init_outlives_its_test):
 @pytest.fixture
 def small_limits(monkeypatch):
     monkeypatch.setattr(writer, "MAX_RECORD_BYTES", SMALL_LIMIT)
-    monkeypatch.setattr(reports, "MAX_RETURNED_BYTES", SMALL_LIMIT // 2)
+    monkeypatch.setattr(failures, "MAX_RETURNED_BYTES", SMALL_LIMIT // 2)
 
 
 def nested(levels):

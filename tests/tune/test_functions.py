@@ -39,7 +39,7 @@ def test_a_short_script_loads_no_heavy_library(tmp_path):
 def test_the_driver_is_imported_only_after_fit_has_started_the_template(tmp_path):
     source = """
         tune.Tuner(lambda config: None, tune_config=tune.TuneConfig(), run_config=tune.RunConfig())
-        assert "trialhead._driver.driver" not in sys.modules
+        assert "trialhead._driver.loop" not in sys.modules
     """
     run_script(tmp_path, source)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from trialhead._core.pool import Pool
 from trialhead._core.retries import pause_left
 from trialhead._core.state import Job, RunState
-from trialhead._model.resources import Request, Wait, describe, total
+from trialhead._model.resources import Node, Request, Wait, describe, total
 from trialhead._model.units import count_of, format_bytes
 
 
@@ -14,6 +14,14 @@ def concurrency_wait(state: RunState, starting: int = 0) -> Wait | None:
     if limit is not None and len(state.live) + starting >= limit:
         return Wait("concurrency", f"a turn under max_concurrent_trials={limit}")
     return None
+
+
+def has_room(state: RunState, request: Request, nodes: tuple[Node, ...], can_grow: bool) -> bool:
+    """Whether a new job like this would start now, or would make an autoscaler add a node."""
+    if concurrency_wait(state, len(state.pending)):
+        return False
+    taken = (slot for job in state.live.values() for slot in job.attempts[-1].slots)
+    return can_grow or not state.live or Pool(nodes, taken).place(request) is not None
 
 
 def memory_wait(state: RunState, job: Job, limit: int, typical: int) -> Wait | None:

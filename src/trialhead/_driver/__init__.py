@@ -1,1 +1,1 @@
-"""Drives a run: one loop that admits jobs, records what happens, and carries out a policy's decisions."""
+"""All of a live run's I/O. The only clock, and the only writer of the journal."""

@@ -19,7 +19,7 @@ class Console:
         self._suspended = contextlib.ExitStack()
         self._debugged: str | None = None
         self._held: dict[tuple[str, int, Stream], bytes] = {}  # Output that may be the start of a secret.
-        run.observers.append(self._observe)
+        run.readers.append(self._observe)
 
     def output(self, job: Job, rank: int, stream: Stream, data: bytes) -> None:
         if secrets := self._run.objects.secrets:

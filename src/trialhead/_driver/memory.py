@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from trialhead._core.admission import memory_wait
 from trialhead._core.retries import memory_victim
 from trialhead._core.state import Job
+from trialhead._driver.gang import Gang
 from trialhead._driver.run import Run
-from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import MemoryReading
 from trialhead._model import events as ev
 from trialhead._model.resources import ProcessMemory, Slot, Wait, total
 from trialhead._model.specs import Failure
 from trialhead._model.units import count_of, format_bytes
 
-if TYPE_CHECKING:
-    from trialhead._driver.gang import Gang
-
 _LARGEST_KEPT = 5
 
 
 class MemoryGuard:
-    def __init__(self, run: Run, workers: Workers, gangs: Mapping[str, Gang]) -> None:
-        self._run, self._workers, self._gangs = run, workers, gangs
+    def __init__(self, run: Run) -> None:
+        self._run, self._gangs = run, run.gangs
         self._limits = {node.id: int(node.resources.get("memory", 0)) for node in run.state.nodes}
         self._recent_peaks: deque[int] = deque(maxlen=31)
         self._ran_out = any(job.learned_memory for job in run.view.every_job.values())
@@ -57,21 +52,22 @@ class MemoryGuard:
         if gang.peak_memory:
             self._recent_peaks.append(gang.peak_memory)
 
-    def on_reading(self, reading: MemoryReading) -> None:
+    def on_reading(self, reading: MemoryReading) -> tuple[Gang, Failure] | None:
+        """Returns the gang that must be killed, if any."""
         self._limits[reading.node] = reading.limit
         trees: dict[str, list[ProcessMemory]] = {}
         for worker, tree in reading.workers.items():
-            owner = self._workers.owners.get(worker)
-            if owner and owner.job_id and owner.job_id in self._gangs:
-                trees.setdefault(owner.job_id, []).extend(tree)
+            if (job := self._run.workers.jobs.get(worker, "")) in self._gangs:
+                trees.setdefault(job, []).extend(tree)
         sizes = {job: sum(process.size for process in tree) for job, tree in trees.items()}
         for job, size in sizes.items():
             self._sample(self._gangs[job], size, trees[job])
-        ending = any(self._gangs[job].stopped or self._gangs[job].failures for job in sizes)
+        ending = any(it.is_cut_short or it.failures for it in (self._gangs[job].attempt for job in sizes))
         if not ending and (victim := memory_victim(self._run.state, sizes, reading.limit)):
             gang = self._gangs[victim]
             self._record(gang, sizes[victim], trees[victim])
-            gang.fail(self._failure(sizes[victim], sum(sizes.values()), reading.limit, len(sizes) - 1, 0))
+            return gang, self._failure(sizes[victim], sum(sizes.values()), reading.limit, len(sizes) - 1, 0)
+        return None
 
     def killed_by_kernel(self, gang: Gang, rank: int) -> Failure:
         node = gang.slots[rank].node
@@ -98,7 +94,7 @@ class MemoryGuard:
         """Samples are kept when the size has moved, and ever more rarely when it hasn't."""
         job, started_at = gang.job, gang.job.attempts[-1].started_at
         gang.peak_memory = max(gang.peak_memory, size)
-        last, now = job.memory[-1] if job.memory else None, time.time()
+        last, now = job.memory[-1] if job.memory else None, self._run.now()
         if (
             last is None
             or last.t < started_at
@@ -109,8 +105,8 @@ class MemoryGuard:
         ):
             self._record(gang, size, tree)
         asked = total(job.request.bundles).get("memory")
-        if asked and size > asked and not gang.passed_memory_request:
-            gang.passed_memory_request = True
+        if asked and size > asked and "memory" not in gang.said:
+            gang.said.add("memory")
             message = (
                 f"{job.name} uses {format_bytes(size)}, more than the {format_bytes(asked)} that it asked "
                 "for. A request is not a limit, so it goes on, but too many may run at once."
@@ -119,4 +115,4 @@ class MemoryGuard:
 
     def _record(self, gang: Gang, size: int, tree: list[ProcessMemory]) -> None:
         largest = sorted(tree, key=lambda process: -process.size)[:_LARGEST_KEPT]
-        self._run.record(ev.MemorySampled(time.time(), gang.job.id, size, tuple(largest)))
+        self._run.record(ev.MemorySampled(self._run.now(), gang.job.id, size, tuple(largest)))

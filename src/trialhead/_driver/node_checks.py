@@ -7,10 +7,9 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
+from trialhead._core.attempt import deadlines
 from trialhead._core.pool import Pool
-from trialhead._driver import watchdog
 from trialhead._driver.run import Run
-from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import Exit, Stream
 from trialhead._model import layout
 from trialhead._model import messages as m
@@ -33,10 +32,8 @@ def _can_use_storage(link: object, pickled: bytes) -> bool:
 
 
 class NodeChecks:
-    job_id = None
-
-    def __init__(self, run: Run, workers: Workers, start_timeout_s: float) -> None:
-        self._run, self._workers, self._engine = run, workers, workers.engine
+    def __init__(self, run: Run, start_timeout_s: float) -> None:
+        self._run, self._workers, self._engine = run, run.workers, run.workers.engine
         self._start_timeout_s, self._now = start_timeout_s, run.reactor.now
         self._payload: payload.Payload | None = None
         self._passed = {LOCAL_NODE}  # The driver has checked its own machine.
@@ -111,7 +108,7 @@ class NodeChecks:
 
     def _watch_start(self, worker: int, node: Node, waited: float) -> None:
         timed_out = waited > self._start_timeout_s
-        if not timed_out and (waited < watchdog.SLOW_START_S or worker in self._said_slow):
+        if not timed_out and (waited < deadlines.SLOW_START_S or worker in self._said_slow):
             return
         phase = self._engine.phase(worker).replace("loading the user's code and data", "checking the storage")
         text = f"A worker on {node.host} is not ready after {format_duration(waited)}: it is {phase}."

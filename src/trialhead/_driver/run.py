@@ -3,55 +3,129 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from trialhead._core.attempt.state import LiveAttempt
 from trialhead._core.state import RunState
 from trialhead._driver.background import Background
+from trialhead._driver.gang import Gang
+from trialhead._driver.nested import NestedRuns
+from trialhead._driver.workers import Workers
+from trialhead._engines.protocol import Engine
+from trialhead._exporters import FileViews
 from trialhead._history import History
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._journal.secrets import without_secrets
 from trialhead._model import events as ev
+from trialhead._model.commands import Command
+from trialhead._model.resources import Node, Request, Slot
 from trialhead._model.specs import Reason, Severity
 from trialhead._os.reactor import Callback, Reactor
-from trialhead._setup.init import current_settings
+from trialhead._setup import init
 from trialhead._storage import Storage
 
 _ROUTINE = frozenset((ev.Reported, ev.WorkerReady, ev.MemorySampled, ev.CheckpointBegun, ev.JobWaiting))
 
 
-class Run:
-    def __init__(self, storage: Storage, objects: Objects, journal: JournalWriter, reactor: Reactor) -> None:
-        self.state = RunState()
-        self.storage, self.objects, self.journal, self.reactor = storage, objects, journal, reactor
-        objects.hide(current_settings().env)  # Output and errors may quote the workers' variables.
-        journal.save_objects = objects.save
-        self.view = History(self.state, storage, objects, journal)
-        self.background = Background(reactor, "trialhead-storage")
-        self.observers: list[Callable[[ev.Event], None]] = []
+class World(NamedTuple):
+    """What makes each part of a driver that reaches outside it. A simulation passes its own."""
+
+    engine: Callable[[], Engine] = lambda: init.create_engine()
+    reactor: Callable[[], Reactor] = Reactor
+    clock: Callable[[], float] = time.time
+    journal: Callable[[Storage], JournalWriter] = JournalWriter
+    background: Callable[[Reactor, str], Background] = Background
+    exporter: Callable[..., FileViews] = FileViews
+
+
+class RecordRefusedError(ValueError):
+    """The journal can't hold an event, and nothing has changed."""
+
+
+class RunView:
+    """What a policy gets of the run. It changes the run only through commands."""
+
+    def __init__(self, view: History, workers: Workers, world: World) -> None:
+        self.view, self.state, self.storage, self.objects = view, view.state, view.storage, view.objects
+        self.reactor, self.now = workers.reactor, world.clock
         self.write_files: Callable[[], None] = lambda: None  # Result files otherwise lag the journal.
         self.changed = True  # Since jobs were last admitted.
+        self._world, self._workers = world, workers
+        self._gangs: dict[str, Gang] = {}
+        self._nested = NestedRuns(workers, self._gangs, self.wake)
+        self._carry_out: Callable[[Command], None] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """False until earlier drivers' events have been replayed."""
+        return self._carry_out is not None
+
+    def issue(self, command: Command) -> None:
+        """For code that can't return a command: what a plug-in calls, a timer, or a thread's answer."""
+        if self._carry_out:
+            self._carry_out(command)
+
+    def wake(self) -> None:
+        self.changed = True
+
+    def thread(self, name: str) -> Background:
+        return self._world.background(self.reactor, name)
+
+    def attempt_of(self, job: str) -> LiveAttempt | None:
+        return self._gangs[job].attempt if job in self._gangs else None
+
+    def nodes(self) -> tuple[Node, ...]:
+        """As they are now. The state has them as they were when an attempt last started."""
+        return self._workers.engine.nodes()
+
+    def can_grow(self) -> bool:
+        return self._workers.engine.can_grow
+
+    def check(self, request: Request, setting: str, kept: Sequence[Slot] = ()) -> None:
+        """Raises if the request, or what a nested run waits for, can't be met while `kept` is held."""
+        self._workers.engine.check(request, setting, kept)
+        if kept:
+            self._nested.check(kept)
+
+
+class Run(RunView):
+    def __init__(
+        self, storage: Storage, objects: Objects, journal: JournalWriter, workers: Workers, world: World
+    ) -> None:
+        super().__init__(History(RunState(), storage, objects, journal), workers, world)
+        objects.hide(init.current_settings().env)  # Output and errors may quote the workers' variables.
+        journal.save_objects = objects.save
+        self.journal, self.workers, self.gangs, self.nested = journal, workers, self._gangs, self._nested
+        self.background = self.thread("trialhead-storage")
+        self.readers: list[Callable[[ev.Event], None]] = []  # They show or export events, and record none.
+        self.unheard: deque[ev.Event] = deque()  # By the policy.
         self._after_flush: list[Callback] = []
         self._noted: set[tuple[str, str]] = set()
 
+    def go_live(self, carry_out: Callable[[Command], None]) -> None:
+        self._carry_out = carry_out
+
     def record(self, event: ev.Event) -> None:
-        event = without_secrets(event, self.objects.secrets)
-        self.journal.append(event)
+        try:
+            event = without_secrets(event, self.objects.secrets)
+            self.journal.append(event)
+        except ValueError as error:
+            raise RecordRefusedError(*error.args) from None
         self.view.apply(event)
         if type(event) not in _ROUTINE:
             self.changed = True
-        for observe in self.observers:
-            observe(event)
+        self.unheard.append(event)
+        for read in self.readers:
+            read(event)
 
     def note(self, severity: Severity, code: str, message: str, job: str | None = None, **facts: Any) -> None:
         """Tells the user, once however often it happens."""
         if (code, message) not in self._noted:
             self._noted.add((code, message))
-            self.record(ev.Noted(time.time(), severity, Reason(code, message, facts), job))
-
-    def wake(self) -> None:
-        self.changed = True
+            self.record(ev.Noted(self.now(), severity, Reason(code, message, facts), job))
 
     def when_flushed(self, callback: Callback) -> None:
         """Runs it at the end of this turn, when a report and its decision have been written as one."""

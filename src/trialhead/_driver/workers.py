@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
+from trialhead._core.state import Job
+from trialhead._driver.gang import Gang, Reservation
 from trialhead._engines.protocol import Engine, Exit, MemoryReading, Stream
-from trialhead._model.resources import Slot
+from trialhead._model.resources import Request, Slot
+from trialhead._os.reactor import Reactor
 from trialhead._worker.payload import Payload
 
 
 class Owner(Protocol):
-    @property
-    def job_id(self) -> str | None:
-        """The job whose memory this worker counts towards."""
-
     def on_message(self, worker: int, call_id: int, message: Any) -> None: ...
 
     def on_output(self, worker: int, stream: Stream, data: bytes) -> None: ...
@@ -24,9 +25,10 @@ class Owner(Protocol):
 
 
 class Workers:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, reactor: Reactor) -> None:
+        self.engine, self.reactor = engine, reactor
         self.owners: dict[int, Owner] = {}
+        self.jobs: dict[int, str] = {}  # The job whose memory each worker counts towards.
         self.memory_listener: Callable[[MemoryReading], None] = lambda reading: None
         self.change_listener: Callable[[], None] = lambda: None
         self._numbers = itertools.count(1)
@@ -53,6 +55,7 @@ class Workers:
         self.owners[worker].on_output(worker, stream, data)
 
     def on_exit(self, worker: int, exit: Exit) -> None:
+        self.jobs.pop(worker, None)
         self.owners.pop(worker).on_exit(worker, exit)
 
     def on_memory(self, reading: MemoryReading) -> None:
@@ -60,3 +63,50 @@ class Workers:
 
     def on_change(self) -> None:
         self.change_listener()
+
+
+class IdleWorkers:
+    """Those that have finished a job and keep their reservation for the next, under `reuse_actors`."""
+
+    def __init__(self, workers: Workers, show: Callable[[Job, int, Stream, bytes], None]) -> None:
+        self._workers, self._engine, self._show = workers, workers.engine, show
+        self._gangs: dict[int, Gang] = {}  # The last gang of each.
+        self._dismissed: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._gangs)
+
+    def add(self, worker: int, gang: Gang) -> None:
+        self._gangs[worker], self._workers.owners[worker] = gang, self
+        del self._workers.jobs[worker]
+
+    def find(self, request: Request) -> Reservation | None:
+        for worker, gang in self._gangs.items():
+            held = gang.reservation
+            if (
+                request.bundles == tuple(slot.resources for slot in held.slots)
+                and worker not in self._dismissed
+            ):
+                return Reservation(held.key, held.slots, worker)
+        return None
+
+    def take(self, worker: int) -> None:
+        del self._gangs[worker]
+
+    def dismiss_all(self) -> None:
+        for worker in self._gangs.keys() - self._dismissed:
+            self._dismissed.add(worker)
+            self._engine.send(worker, 0, None)
+            kill = partial(self._engine.signal, worker, signal.SIGKILL)
+            self._workers.reactor.call_later(self._gangs[worker].plan.rules.exit_grace_s, kill)
+
+    def on_message(self, worker: int, call_id: int, message: Any) -> None:
+        """A thread that its last trial left behind has nothing to add to that trial."""
+
+    def on_output(self, worker: int, stream: Stream, data: bytes) -> None:
+        self._show(self._gangs[worker].job, 0, stream, data)
+
+    def on_exit(self, worker: int, exit: Exit) -> None:
+        self._dismissed.discard(worker)
+        self._engine.release(self._gangs.pop(worker).reservation.key)
+        self._workers.on_change()

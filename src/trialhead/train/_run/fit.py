@@ -7,7 +7,8 @@ import os
 from typing import Any
 
 from trialhead._core.state import Job
-from trialhead._driver.driver import Charter, Driver
+from trialhead._driver.loop import Driver, DriverConfig
+from trialhead._driver.run import World
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.errors import WorkerStartError
@@ -19,8 +20,9 @@ from trialhead._result import Result
 from trialhead._setup.location import claim_name, parent_storage, timestamp
 from trialhead._worker import session
 from trialhead.train._run.outline import config_that_made, copy_of
-from trialhead.train._run.policy import JOB, TrainPolicy, errors_by_rank
+from trialhead.train._run.policy import TrainPolicy, errors_by_rank
 from trialhead.train._run.program import TrainProgram
+from trialhead.train._run.validations import JOB
 from trialhead.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, TrainRunContext
 from trialhead.train.errors import (
     ControllerError,
@@ -41,12 +43,13 @@ def fit(
     request: Request | None = None,
     reporters: int | None = None,
     dataset_config: Any = None,
+    world: World | None = None,
 ) -> Result:
     """A gang with roles gives its own `request`, and says how many of its first ranks report."""
     request = request or scaling._request()
     if isinstance(loop_config, dict):  # Only its top level, since it may hold a whole data set.
         refuse_stand_ins("train_loop_config", [it for it in loop_config.values() if isinstance(it, Opaque)])
-    with Driver() as driver:
+    with Driver(world) as driver:
         project = code.Code()
         driver.engine.check(request, "ScalingConfig")
         parts = {code.name_of(program.loop): program.loop, "train_loop_config": loop_config}
@@ -57,17 +60,14 @@ def fit(
         name = config.name or claim_name(parent, f"ray_train_run-{timestamp()}")
         storage = parent.child(name)
         run = driver.open(storage, Objects(storage))
-        driver.replay("train")
-        if run.state.created is None:
-            driver.create("train", name, int.from_bytes(os.urandom(3), "little"))
-        assert run.state.created
+        created = driver.load("train", name, int.from_bytes(os.urandom(3), "little"), "latest")
         named = dataclasses.replace(config, name=name)
         context = TrainRunContext(
-            run.state.created.run_id, named, loop_config, scaling, program.backend, dataset_config
+            created.run_id, named, loop_config, scaling, program.backend, dataset_config
         )
-        policy = TrainPolicy(run, driver.jobs, context, request, payload, validation, reporters)
+        policy = TrainPolicy(run, context, request, payload, validation, reporters)
         try:
-            driver.drive(policy, _charter(program, named, parent.uri, project))
+            driver.drive(policy, _driver_config(program, named, parent.uri, project))
         except WorkerStartError as error:
             raise ControllerError(error) from None
     if driver.interrupted_by:
@@ -83,12 +83,14 @@ def fit(
     return result
 
 
-def _charter(program: TrainProgram, config: RunConfig, storage_path: str, project: code.Code) -> Charter:
+def _driver_config(
+    program: TrainProgram, config: RunConfig, storage_path: str, project: code.Code
+) -> DriverConfig:
     kept, failures = config.checkpoint_config or CheckpointConfig(), config.failure_config or FailureConfig()
     retention = kept._retention()
     limits = (failures.max_failures, failures.controller_failure_limit, failures.max_preemption_failures)
     quiet = program.log_level not in ("DEBUG", "INFO") or session.current() is not None
-    return Charter(
+    return DriverConfig(
         spec=RunSpec(
             objective=retention.score,
             retention=retention,

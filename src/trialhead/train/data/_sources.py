@@ -64,7 +64,7 @@ def _gather_ray_data(dataset: Any) -> Table:
     """Runs the pipeline once, on Ray, and collects its rows in the driver's memory."""
     import pyarrow as pa
 
-    from trialhead._driver.driver import Driver
+    from trialhead._driver.loop import Driver
 
     # Trials may hold every CPU that the pipeline's tasks could use. One with a driver open lends its own.
     with Driver() if session.current() else contextlib.nullcontext():

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trialhead._core.state import Job
-from trialhead._driver.jobs import Jobs
-from trialhead._driver.run import Run
-from trialhead._model import events as ev
+from trialhead._driver.run import RunView
+from trialhead._model import commands as cmd
 from trialhead._model.specs import Reason
+from trialhead.tune.experiment import Trial
 
 _PREFIX = "clone/"
 
@@ -25,8 +24,8 @@ class _Clone(NamedTuple):
 class Clones:
     """A wait is journalled. If a kill costs the donor its save, the donor repeats those steps first."""
 
-    def __init__(self, run: Run, jobs: Jobs) -> None:
-        self._run, self._state, self._jobs = run, run.state, jobs
+    def __init__(self, run: RunView, trial_of: Callable[[Job], Trial]) -> None:
+        self._run, self._state, self._trial_of = run, run.state, trial_of
         self._waiting: dict[str, _Clone] = {}
 
     def __contains__(self, trial_id: str) -> bool:
@@ -49,7 +48,7 @@ class Clones:
         source = donor.resume_from
         borrowed = source is not None and self._run.view.every_checkpoint[source].job != donor.id
         just_cloned = borrowed and source != donor.attempts[-1].resume_from
-        due = self._jobs.is_saving(donor) or (donor.status == "PAUSED" and not just_cloned)
+        due = self._is_saving(donor.id) or (donor.status == "PAUSED" and not just_cloned)
         return donor.last_row.report.iteration if due else 0
 
     def holds(self, job: Job) -> bool:
@@ -59,30 +58,31 @@ class Clones:
             job.id in waiting or any(clone.donor == job.id for clone in waiting.values())
         )
 
-    def add(self, job: Job, donor: Job, config: dict[str, Any], reason: Reason, iteration: int) -> None:
+    def add(
+        self, job: Job, donor: Job, config: dict[str, Any], reason: Reason, iteration: int
+    ) -> cmd.Commands:
         clone = self._waiting[job.id] = _Clone(donor.id, config, reason, iteration)
         if self._must_wait(job, clone):
             saved = {"donor": donor.id, "config": self._run.objects.capture(config), "iteration": iteration}
             saved |= {"kind": reason.kind, "message": reason.message, "facts": reason.facts}
-            self._run.record(ev.PluginSaved(time.time(), _PREFIX + job.id, saved))
+            yield cmd.SaveState(_PREFIX + job.id, saved)
 
-    def discard(self, trial_id: str) -> None:
+    def discard(self, trial_id: str) -> cmd.Commands:
         self._waiting.pop(trial_id, None)
         if self._state.plugins.get(_PREFIX + trial_id):
-            self._run.record(ev.PluginSaved(time.time(), _PREFIX + trial_id, {}))
+            yield cmd.SaveState(_PREFIX + trial_id, {})
 
-    def apply(self) -> Iterator[tuple[Job, dict[str, Any]]]:
-        """Makes those that need wait no longer, and yields each with its new config."""
+    def apply(self) -> cmd.Commands:
+        """Makes those that need wait no longer."""
         for trial_id, clone in list(self._waiting.items()):
             job = self._run.view.every_job[trial_id]
             if trial_id not in self._waiting or (not job.ended and self._must_wait(job, clone)):
                 continue
             del self._waiting[trial_id]
             if not job.ended and (source := self._run.view.every_job[clone.donor].resume_from) is not None:
-                config = self._run.objects.capture(clone.config)
-                self._run.record(ev.JobChanged(time.time(), job.id, clone.reason, config, None, source))
-                yield job, clone.config
-            self.discard(trial_id)
+                yield cmd.Clone(job.id, clone.reason, self._run.objects.capture(clone.config), source)
+                self._trial_of(job).config = clone.config
+            yield from self.discard(trial_id)
 
     def donors_to_rerun(self) -> list[Job]:
         behind = {
@@ -92,7 +92,7 @@ class Clones:
 
     def has_caught_up(self, job: Job) -> bool:
         """Whether its latest report is one whose save was lost, and that a clone waits for."""
-        return not self._jobs.is_saving(job) and any(
+        return not self._is_saving(job.id) and any(
             clone.donor == job.id
             and self._is_behind(clone)
             and job.last_row.report.iteration >= clone.iteration
@@ -101,11 +101,12 @@ class Clones:
 
     def _must_wait(self, job: Job, clone: _Clone) -> bool:
         """Until neither trial can still commit a checkpoint that would change the clone's source."""
-        return (
-            self._jobs.is_saving(self._run.view.every_job[clone.donor])
-            or self._jobs.may_still_save(job)
-            or self._is_behind(clone)
-        )
+        own = self._run.attempt_of(job.id)
+        return self._is_saving(clone.donor) or bool(own and own.may_still_save) or self._is_behind(clone)
+
+    def _is_saving(self, job: str) -> bool:
+        attempt = self._run.attempt_of(job)
+        return attempt is not None and attempt.saving
 
     def _is_behind(self, clone: _Clone) -> bool:
         source = self._run.view.every_job[clone.donor].resume_from

@@ -1,18 +1,18 @@
-"""What schedulers see as `tune_controller`. It turns their calls into journalled decisions."""
+"""What schedulers see as `tune_controller`. It turns their calls into commands.
+
+A scheduler may read the effect of a call at once, so these are issued on the spot rather than returned.
+"""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from trialhead._core.state import Job
-from trialhead._driver.jobs import Jobs
-from trialhead._driver.run import Run
+from trialhead._driver.run import RunView
 from trialhead._history import History
-from trialhead._model import events as ev
+from trialhead._model import commands as cmd
 from trialhead._model.checks import check_folder_name
 from trialhead._model.resources import total
 from trialhead._model.specs import Reason
@@ -49,7 +49,6 @@ class Trials(Sequence[Trial]):
     def of(self, job: Job, new: Trial | None = None) -> Trial:
         if (trial := self._held.get(job.index)) is None:
             trial = self._held[job.index] = new or self._let_go.pop(job.index, None) or Trial(self._run, job)
-        trial._job = job
         return trial
 
     def let_go(self, job: Job) -> None:
@@ -59,15 +58,17 @@ class Trials(Sequence[Trial]):
 
 
 class Controller:
-    def __init__(self, run: Run, jobs: Jobs, settings: Settings, source: Source, planned: int | None) -> None:
-        self._run, self._jobs, self._settings, self._planned = run, jobs, settings, planned
+    def __init__(self, run: RunView, settings: Settings, source: Source, planned: int | None) -> None:
+        self._run, self._settings, self._planned = run, settings, planned
         self.search_alg = source
-        self.replaying = True
         self.trials = Trials(run.view)
         self.live: dict[str, Trial] = {}
-        self.clones = Clones(run, jobs)
+        self.clones = Clones(run, self.trials.of)
         self._explained: dict[str, Reason] = {}
-        self._files: dict[str, bytes] = {}
+
+    @property
+    def replaying(self) -> bool:
+        return not self._run.is_live
 
     @property
     def more_trials_coming(self) -> bool:
@@ -92,75 +93,57 @@ class Controller:
             self._explained[trial.trial_id] = Reason(kind, message, self._run.objects.capture_facts(facts))
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
-        if self.replaying or trial.status not in (Trial.RUNNING, Trial.PENDING):
-            return
-        if should_checkpoint:
-            self.save_trial(trial)
-        self._jobs.pause(trial._job, self._reason(trial, "paused"))
+        if trial.status in (Trial.RUNNING, Trial.PENDING):
+            if should_checkpoint:
+                self.save_trial(trial)
+            self._run.issue(cmd.Pause(trial.trial_id, self._reason(trial, "paused")))
 
     def stop_trial(self, trial: Trial) -> None:
-        if not self.replaying and not trial._job.ended:
-            self.clones.discard(trial.trial_id)
-            self._jobs.end(trial._job, self._reason(trial, "stopped"), self._settings.saves_at_end)
+        if not trial._job.ended:
+            self._issue_all(self.clones.discard(trial.trial_id))
+            self._run.issue(
+                cmd.Stop(trial.trial_id, self._reason(trial, "stopped"), self._settings.saves_at_end)
+            )
 
     def save_trial(self, trial: Trial) -> None:
-        if not self.replaying and self._settings.can_save:
-            self._jobs.save(trial._job)
+        if self._settings.can_save:
+            self._run.issue(cmd.Save(trial.trial_id))
 
     def clone_trial(self, trial: Trial, donor: Trial, config: dict[str, Any]) -> bool:
-        if self.replaying:
+        if self.replaying:  # The scheduler must get the answer that it got the first time.
             return donor._job.resume_from is not None or self._settings.can_save
         due_at = self.clones.save_due_at(donor._job) if self._settings.can_save else 0
         if trial._job.ended or (donor._job.resume_from is None and not due_at):
             return False
         reason = self._reason(trial, f"cloned {donor} into")
-        self.clones.add(trial._job, donor._job, config, reason, due_at)
+        self._issue_all(self.clones.add(trial._job, donor._job, config, reason, due_at))
         if trial.status == Trial.RUNNING:
-            self._jobs.pause(trial._job, reason)
-        self.apply_clones()
+            self._run.issue(cmd.Pause(trial.trial_id, reason))
+        self._issue_all(self.clones.apply())
         return True
 
-    def apply_clones(self) -> None:
-        for job, config in self.clones.apply():
-            self.trials.of(job).config = config
-
     def resize_trial(self, trial: Trial, resources: Any) -> None:
-        if self.replaying or trial._job.ended:
+        if self.replaying or trial._job.ended:  # What fitted then need not fit on this machine.
             return
         request = request_from(resources, "the scheduler's resources")
-        self._jobs.check(request, "the scheduler's resources_allocation_function")
+        self._run.check(request, "the scheduler's resources_allocation_function")
         reason = self._explained[trial.trial_id] = self._reason(trial, "resized")
         self.pause_trial(trial)
-        self._explained.pop(trial.trial_id, None)
-        self._run.record(ev.JobChanged(time.time(), trial.trial_id, reason, request=request))
+        self.forget_explanation(trial)
+        self._run.issue(cmd.Resize(trial.trial_id, reason, request))
 
     def append_line(self, file_name: str, line: str) -> None:
-        if not self.replaying:
-            self._run.background.submit(
-                partial(self._append, check_folder_name("file_name", file_name), self._redact(line))
-            )
+        self._run.issue(cmd.WriteFile(check_folder_name("file_name", file_name), f"{line}\n", append=True))
 
     def write_file(self, file_name: str, text: str) -> None:
-        if not self.replaying:
-            name = check_folder_name("file_name", file_name)
-            self._run.background.submit(partial(self._write, name, self._redact(text).encode()))
+        self._run.issue(cmd.WriteFile(check_folder_name("file_name", file_name), text))
 
     def forget_explanation(self, trial: Trial) -> None:
         self._explained.pop(trial.trial_id, None)
 
-    def _redact(self, text: str) -> str:
-        return self._run.objects.secrets.redact(text)
-
-    def _append(self, name: str, line: str) -> None:
-        storage = self._run.storage
-        if name not in self._files:
-            self._files[name] = storage.read(name) if storage.exists(name) else b""
-        self._files[name] += f"{line}\n".encode()
-        storage.write(name, self._files[name])
-
-    def _write(self, name: str, data: bytes) -> None:
-        self._files.pop(name, None)
-        self._run.storage.write(name, data)
+    def _issue_all(self, commands: cmd.Commands) -> None:
+        for command in commands:
+            self._run.issue(command)
 
     def _reason(self, trial: Trial, did: str) -> Reason:
         scheduler = type(self._settings.scheduler).__name__

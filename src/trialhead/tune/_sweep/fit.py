@@ -7,18 +7,15 @@ import functools
 import inspect
 import os
 import sys
-import time
 import weakref
 from typing import Any
 
 from trialhead._checkpoints.checkpoint import Checkpoint, storage_of
-from trialhead._driver.driver import Charter, Driver
-from trialhead._driver.run import Run
+from trialhead._driver.loop import Driver, DriverConfig
+from trialhead._driver.run import RunView, World
 from trialhead._history import History
 from trialhead._journal.objects import Objects
-from trialhead._model import events as ev
 from trialhead._model.checks import check_seconds
-from trialhead._model.layout import sweep_address
 from trialhead._model.values import Values, refuse_stand_ins
 from trialhead._os.variables import flag_from_env
 from trialhead._project import code
@@ -43,8 +40,8 @@ from trialhead.tune.trainable.util import WrappedFunction
 _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
 
-def fit(sweep: Sweep) -> History:
-    with Driver() as driver:
+def fit(sweep: Sweep, world: World | None = None) -> History:
+    with Driver(world) as driver:
         project = code.Code()
         stored = sweep.stored
         storage, name, is_named = _locate(sweep)
@@ -79,33 +76,17 @@ def fit(sweep: Sweep) -> History:
         if stored and before:
             made = stored.state.jobs_made
             change = SpaceChange(before.settings["param_space"], recipe["param_space"], made, planned)
-        policy = TunePolicy(run, driver.jobs, settings, source, payload, planned, sweep.resume, change)
-
-        def replay(event: ev.Event) -> None:
-            if created and run.state.created == created and not run.state.in_other_sweep:
-                policy.observe(event)
-
-        driver.replay("tune", replay)
-        if created is None:
-            driver.create("tune", name, seed)
-        elif run.state.created != created:
-            address = sweep_address(storage.uri, run.state.sweeps.index(created) + 1)
-            raise ValueError(
-                f"Another sweep has started in {storage.uri} since it was restored. Restore again: the "
-                f"earlier one is now {address}."
-            )
+        policy = TunePolicy(run, settings, source, payload, planned, sweep.resume, change)
+        created = driver.load("tune", name, seed, created or "new", policy)
         if change and isinstance(settings.searcher, BasicVariantGenerator):
             change.check_grid(run.view.every_job.values(), settings.searcher, run)
-        if created and run.state.in_other_sweep:
-            run.record(ev.SweepRestored(time.time(), created.run_id))
-        assert run.state.created
-        _used[run.state.created.run_id, id(settings.searcher)] = settings.searcher
-        charter = _charter(settings, storage, planned, recipe, project)
+        _used[created.run_id, id(settings.searcher)] = settings.searcher
+        driver_config = _driver_config(settings, storage, planned, recipe, project)
         if change and before and not change.may_be_used:
             # Readers judge the trials by the space that made them.
-            charter.settings["param_space"] = before.settings["param_space"]
-            charter.search["space"] = before.search["space"]
-        driver.drive(policy, charter)
+            driver_config.settings["param_space"] = before.settings["param_space"]
+            driver_config.search["space"] = before.search["space"]
+        driver.drive(policy, driver_config)
     return run.view
 
 
@@ -245,7 +226,7 @@ def _check_extension(stored: History, settings: Settings, planned: int | None) -
         )
 
 
-def _source(run: Run, settings: Settings, seed: int, is_fresh: bool) -> Source:
+def _source(run: RunView, settings: Settings, seed: int, is_fresh: bool) -> Source:
     if settings.uses_variants:
         return Source(run, settings.searcher)
     return SearcherSource(run, settings.searcher, settings.space, seed, is_fresh)
@@ -256,12 +237,12 @@ def _function(settings: Settings) -> Any:
     return trainable.function if isinstance(trainable, WrappedFunction) else trainable
 
 
-def _charter(
+def _driver_config(
     settings: Settings, storage: Storage, planned: int | None, recipe: Values, project: code.Code
-) -> Charter:
+) -> DriverConfig:
     trainable, function = settings.trainable, _function(settings)
     as_given = settings.name if function is trainable and settings.name != "lambda" else "trainable"
-    return Charter(
+    return DriverConfig(
         spec=settings.spec(planned),
         code_name=settings.name,
         code_version=project.version,

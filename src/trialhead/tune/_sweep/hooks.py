@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trialhead._driver.run import Run
-from trialhead._model import events as ev
+from trialhead._driver.run import RunView
+from trialhead._model import commands as cmd
 from trialhead._model.secrets import hidden_as_text
 from trialhead._worker.metrics import Capture
 from trialhead.tune._sweep.settings import Settings
@@ -19,7 +18,7 @@ SAVE_INTERVAL_S = 1.0
 
 
 class Hooks:
-    def __init__(self, run: Run, settings: Settings, trials: Any) -> None:
+    def __init__(self, run: RunView, settings: Settings, trials: Any) -> None:
         self._run, self._settings, self._trials = run, settings, trials
         self._callbacks = settings.callbacks
         self._reporter = settings.run.progress_reporter
@@ -28,15 +27,14 @@ class Hooks:
         self._begun = False
 
     def __bool__(self) -> bool:
-        return bool(self._callbacks)
+        """Whether there is anyone to call. Callbacks hear nothing of what a restore replays."""
+        return self._begun and bool(self._callbacks)
 
     def begin(self, planned: int | None) -> None:
         settings = self._settings
         for index, callback in enumerate(self._callbacks):
-            if getattr(
-                type(callback), "_takes_note", False
-            ):  # A tracker's, whose errors are warnings of the run.
-                vars(callback)["_note"] = self._run.note
+            if getattr(type(callback), "_takes_note", False):  # A tracker's errors are warnings of the run.
+                vars(callback)["_note"] = self._note
             callback.setup(
                 stop=settings.run.stop, num_samples=settings.tune.num_samples, total_num_samples=planned
             )
@@ -44,7 +42,7 @@ class Hooks:
                 callback.set_state(self._run.objects.revive(saved["state"]))
         if self._reporter:
             self._reporter.setup(
-                start_time=time.time(), total_samples=planned, metric=settings.metric, mode=settings.mode
+                start_time=self._run.now(), total_samples=planned, metric=settings.metric, mode=settings.mode
             )
         self._begun = True
         self.call("on_step_begin")
@@ -60,18 +58,18 @@ class Hooks:
                     given["result"] = self._without_secrets(given["result"])
                 method(trials=self._trials, **given)
 
-    def next_step(self) -> None:
+    def next_step(self) -> cmd.Commands:
         self.call("on_step_end")
         self._iteration += 1
         self._report(done=False)
-        if self._callbacks and time.monotonic() - self._saved_at > SAVE_INTERVAL_S:
-            self.save_states()
+        if self._callbacks and self._run.reactor.now() - self._saved_at > SAVE_INTERVAL_S:
+            yield from self.save_states()
         self.call("on_step_begin")
 
-    def end(self) -> None:
+    def end(self) -> cmd.Commands:
         if self._begun:
             self.call("on_step_end")
-            self.save_states()
+            yield from self.save_states()
             self._report(done=True)
             if self._callbacks:
                 self._run.write_files()
@@ -79,8 +77,8 @@ class Hooks:
                 with self._hiding_secrets(self._is_denied_secrets(callback)):
                     callback.on_experiment_end(trials=self._trials)
 
-    def save_states(self) -> None:
-        self._saved_at = time.monotonic()
+    def save_states(self) -> cmd.Commands:
+        self._saved_at = self._run.reactor.now()
         for index, callback in enumerate(self._callbacks):
             if (state := callback.get_state()) is not None:
                 capture = Capture()
@@ -88,7 +86,10 @@ class Hooks:
                 if saved != self._run.state.plugins.get(self._key(index)):
                     for digest, pickled in capture.pickles.items():
                         self._run.objects.add_pickle(digest, pickled)
-                    self._run.record(ev.PluginSaved(time.time(), self._key(index), saved))
+                    yield cmd.SaveState(self._key(index), saved)
+
+    def _note(self, severity: Any, kind: str, message: str, **facts: Any) -> None:
+        self._run.issue(cmd.Note(severity, kind, message, facts=facts))
 
     def _report(self, done: bool) -> None:
         if self._reporter and self._reporter.should_report(self._trials, done=done):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trialhead._core.state import Job
 from trialhead._model.capture import short_repr
 from trialhead._os.variables import count_from_env
 from trialhead._setup.location import timestamp
@@ -29,6 +30,10 @@ def folder_of(name: str, trial_id: str, tag: str) -> str:
     stem = f"{name}_{trial_id}_{tag}"[: count_from_env("TUNE_MAX_LEN_IDENTIFIER", 130)]
     stem = stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")
     return _UNSAFE_IN_FOLDER.sub("_", f"{stem}_{timestamp()}")
+
+
+def checkpoint_of(job: Job) -> str:
+    return f"{job.folder}/checkpoint_{job.checkpoints_begun:06d}"
 
 
 def _is_computed(space: Any, path: tuple[Any, ...]) -> bool:

@@ -1,22 +1,23 @@
-"""Tune as the runtime sees it: which trials to create, which to start, and when the sweep is over."""
+"""Tune as the driver sees it: which trials to create, which to start, and when the sweep is over."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import cloudpickle
 from msgspec.structs import replace
 
+from trialhead._core.admission import has_room
+from trialhead._core.attempt.state import Rules
 from trialhead._core.retries import pause_left
 from trialhead._core.state import Job
-from trialhead._driver.jobs import Jobs
 from trialhead._driver.policy import Plan
-from trialhead._driver.run import Run
+from trialhead._driver.run import RunView
 from trialhead._history import error_of
+from trialhead._model import commands as cmd
 from trialhead._model import events as ev
 from trialhead._model.capture import is_plain
 from trialhead._model.checks import check_folder_name
@@ -32,10 +33,9 @@ from trialhead._project.code import unpicklable
 from trialhead._worker.payload import Payload
 from trialhead.tune._sweep import naming
 from trialhead.tune._sweep.controller import Controller
+from trialhead.tune._sweep.dispatcher import PluginDispatcher
 from trialhead.tune._sweep.hooks import Hooks
 from trialhead.tune._sweep.recipes import missing_object
-from trialhead.tune._sweep.referee import Referee
-from trialhead.tune._sweep.resume import reopen_trials
 from trialhead.tune._sweep.settings import Settings
 from trialhead.tune._sweep.sources import Proposal, Source
 from trialhead.tune._sweep.space_change import SpaceChange
@@ -52,8 +52,7 @@ SEARCHER_PATIENCE_S = 30.0
 class TunePolicy:
     def __init__(
         self,
-        run: Run,
-        jobs: Jobs,
+        run: RunView,
         settings: Settings,
         source: Source,
         payload: Payload,
@@ -62,11 +61,11 @@ class TunePolicy:
         space_change: SpaceChange | None,
     ) -> None:
         self._space_change = space_change
-        self._run, self._state, self._jobs, self._settings = run, run.state, jobs, settings
+        self._run, self._state, self._settings = run, run.state, settings
         self._source, self._payload, self._planned, self._resume = source, payload, planned, resume
-        self._controller = Controller(run, jobs, settings, source, planned)
+        self._controller = Controller(run, settings, source, planned)
         self._hooks = Hooks(run, settings, self._controller.trials)
-        self._referee = Referee(run, jobs, settings, self._controller, self._hooks)
+        self._plugins = PluginDispatcher(run, settings, self._controller, self._hooks)
         self._scheduler_chooses = (
             type(settings.scheduler).choose_trial_to_run is not TrialScheduler.choose_trial_to_run
         )
@@ -82,17 +81,18 @@ class TunePolicy:
         self._idled = False
         self._stuck_since: float | None = None
 
-    def begin(self) -> None:
-        self._referee.go_live()
+    def begin(self) -> cmd.Commands:
+        self._stopping = self._idled = False
+        self._plugins.go_live()
         self._base_plan = self._make_base_plan()
         self._hooks.begin(self._planned)
         if self._resume is not None:
-            reopen_trials(self._run, self._jobs, self._resume)
+            yield from self._reopen_trials(self._resume)
             for trial in self._controller.get_live_trials():
-                self._check_restored(trial)
+                yield from self._check_restored(trial)
             self._stored_requests = {repr(request): request for request in self._stored_requests.values()}
             if self._space_change:
-                self._space_change.announce(self._run)
+                yield from self._space_change.announce()
             return
         if len(self._state.sweeps) > 1:
             earlier = sweep_address(self._run.storage.uri, len(self._state.sweeps) - 1)
@@ -100,46 +100,43 @@ class TunePolicy:
                 f"{self._run.storage.uri} holds an earlier sweep. This one starts afresh beside its files. "
                 f"The earlier one is now {earlier}: give that path to any reader, or to Tuner.restore."
             )
-            self._run.note("warning", "name-reused", message)
-        self._create_trials()
-        self._warn_if_all_alike()
+            yield cmd.Note("warning", "name-reused", message)
+        yield from self._create_trials()
+        yield from self._warn_if_all_alike()
 
-    def observe(self, event: ev.Event) -> None:
-        self._referee.observe(event)
-        if self._controller.replaying:
-            if isinstance(event, ev.JobSubmitted) or (
-                isinstance(event, ev.JobChanged) and event.reason.kind == "restored"
-            ):
-                self._stored_requests[event.job] = event.request or self._stored_requests[event.job]
-            if isinstance(event, ev.JobSubmitted):
-                self._take_folder(event.folder, event.job)
-            return
-        if self._controller.clones and isinstance(event, ev.CheckpointCommitted):
-            self._controller.apply_clones()
-        if isinstance(event, ev.Reported) and (self._scheduler_chooses or self._settings.stopper):
-            self._run.wake()
-        elif isinstance(event, ev.AttemptStarted):
-            self._idled = False
-        elif isinstance(event, ev.SearchEnded):  # Under Repeater, keep_best_trials waits for the means.
-            self._jobs.prune_finished()
-        elif (
-            isinstance(event, ev.JobEnded) and event.outcome == "failed" and self._settings.failures.fail_fast
-        ):
-            self._fail_fast(self._state.jobs[event.job])
+    def observe(self, event: ev.Event) -> cmd.Commands:
+        if isinstance(event, ev.JobSubmitted) and self._plugins.arriving is None:  # An earlier driver's.
+            self._stored_requests[event.job] = event.request
+            self._take_folder(event.folder, event.job)
+        yield from self._plugins.observe(event)
+        match event:
+            case ev.Reported():
+                if self._scheduler_chooses or self._settings.stopper:
+                    self._run.wake()
+            case ev.CheckpointCommitted():
+                yield from self._controller.clones.apply()
+            case ev.AttemptStarted():
+                self._idled = False
+            case ev.JobChanged(reason=Reason("restored")) if event.request:
+                self._stored_requests[event.job] = event.request
+            case ev.JobEnded(outcome="failed") if self._settings.failures.fail_fast:
+                yield from self._fail_fast(self._run.view.every_job[event.job])
 
-    def advance(self) -> bool:
-        state = self._state
-        self._hooks.next_step()
-        self._controller.apply_clones()
-        if not self._stopping and (
-            state.pending or state.paused or state.live or self._controller.more_trials_coming
-        ):
-            self._check_limits()
+    def advance(self) -> cmd.Commands:
+        yield from self._hooks.next_step()
+        yield from self._controller.clones.apply()
+        if not self._stopping and self._has_work():
+            yield from self._check_limits()
         if not self._stopping:
-            self._create_trials()
-            self._settle_if_idle()
-        coming = self._controller.more_trials_coming
-        return bool(coming or state.pending or state.paused or state.live or self._source.busy)
+            yield from self._create_trials()
+            yield from self._settle_if_idle()
+
+    def is_over(self) -> bool:
+        return not (self._has_work() or self._source.busy)
+
+    def _has_work(self) -> bool:
+        state = self._state
+        return bool(state.pending or state.paused or state.live or self._controller.more_trials_coming)
 
     def candidates(self) -> Iterable[Job]:
         if self._controller.clones and (donors := self._controller.clones.donors_to_rerun()):
@@ -164,14 +161,14 @@ class TunePolicy:
             seed = int.from_bytes(digest[:7], "little")
         return replace(self._base_plan, arguments=arguments, seed=seed)
 
-    def answer(self, job: Job, question: Any, reply: Callable[[Any], None]) -> None:
-        reply(TuneError("That call is for a Train worker, and this is a Tune trial."))
+    def answer(self, caller: cmd.Caller, question: Any) -> cmd.Commands:
+        yield cmd.Reply(caller, TuneError("That call is for a Train worker, and this is a Tune trial."))
 
-    def end(self) -> None:
+    def end(self) -> cmd.Commands:
         if self._space_change:
-            self._space_change.warn_if_unused(self._run)
+            yield from self._space_change.warn_if_unused(self._run)
         self._source.close()
-        self._hooks.end()
+        yield from self._hooks.end()
 
     def _make_base_plan(self) -> Plan:
         settings, sync = self._settings, self._settings.sync
@@ -183,16 +180,13 @@ class TunePolicy:
             if settings.is_class
             else ("TUNE_FUNCTION_THREAD_TIMEOUT_S", 10)
         )
-        return Plan(
-            self._payload,
-            b"",
+        rules = Rules(
             self._state.spec.retries,
-            lambda job, _: f"{job.folder}/checkpoint_{job.checkpoints_begun:06d}",
-            timeout_s=self._state.spec.attempt_timeout_s,
+            self._state.spec.attempt_timeout_s,
             exit_grace_s=max(seconds_from_env(*grace), sync.sync_timeout * sync.sync_artifacts),
             reusable=settings.tune.reuse_actors,
-            sync_artifacts=artifacts,
         )
+        return Plan(self._payload, b"", rules, naming.checkpoint_of, sync_artifacts=artifacts)
 
     def _chosen_jobs(self) -> Iterator[Job]:
         offered: set[str] = set()
@@ -206,37 +200,39 @@ class TunePolicy:
         trial = self._settings.scheduler.choose_trial_to_run(self._controller)
         if trial is None or trial.status not in (Trial.PENDING, Trial.PAUSED):
             return None
-        if pause_left(trial._job, now := time.time()):  # Its pause before a retry must not hold up the rest.
+        if pause_left(
+            trial._job, now := self._run.now()
+        ):  # Its pause before a retry must not hold up the rest.
             return next((job for job in self._state.pending.values() if not pause_left(job, now)), trial._job)
         return trial._job
 
-    def _create_trials(self) -> None:
+    def _create_trials(self) -> cmd.Commands:
         while (
             self._controller.more_trials_coming
             and self._wants_a_trial()
             and (proposal := self._source.take())
         ):
-            self._submit(proposal)
+            yield from self._submit(proposal)
         if self._source.gave_up and self._controller.more_trials_coming:
             made, name = self._state.jobs_made, self._settings.searcher_name
             share = count_of(made, "trial") if self._planned is None else f"{made} of {self._planned} trials"
             facts = {"searcher": name, "trials": made, "planned": self._planned}
             reason = Reason("searcher-finished", f"{share} ran, because the searcher {name} finished", facts)
-            self._run.record(ev.SearchEnded(time.time(), reason))
+            yield cmd.EndSearch(reason)
 
     def _wants_a_trial(self) -> bool:
         if self._source.searcher is None:
             return len(self._state.pending) < self._queue_length
         # A searcher is asked as late as possible, so that it knows as much as possible.
-        pending, now = self._state.pending, time.time()
+        pending, now = self._state.pending, self._run.now()
         waiting = [self._chosen()] if self._scheduler_chooses else pending.values()
         pausing = [pause_left(job, now) for job in waiting if job]
         if pausing and (not all(pausing) or len(pending) >= self._queue_length):
             return False
-        return self._jobs.has_room(self._last_request)
+        return has_room(self._state, self._last_request, self._run.nodes(), self._run.can_grow())
 
-    def _submit(self, proposal: Proposal) -> None:
-        settings, objects, now = self._settings, self._run.objects, time.time()
+    def _submit(self, proposal: Proposal) -> cmd.Commands:
+        settings, objects, now = self._settings, self._run.objects, self._run.now()
         asked = resources_of(settings.trainable, proposal.config)
         is_left_out = asked is None and self._stored_requests
         request = self._feasible_request(self._stored_request() if is_left_out else request_from(asked))
@@ -256,23 +252,18 @@ class TunePolicy:
         draft = Job(
             proposal.trial_id, self._state.jobs_made, name, "", tag, config, varied, request, now, now
         )
-        trial = self._referee.arriving = Trial(self._run.view, draft)
+        trial = self._plugins.arriving = Trial(self._run.view, draft)
         trial.config = proposal.config
         if settings.tune.trial_name_creator:
             draft.name = str(settings.tune.trial_name_creator(trial))
         suggestion = None if proposal.suggestion is None else objects.capture(proposal.suggestion)
-        folder = self._folder_for(trial)
-        try:
-            self._run.record(
-                ev.JobSubmitted(now, draft.id, draft.name, folder, request, config, varied, tag, suggestion)
-            )
-        except ValueError as error:
-            if draft.id in self._state.jobs:
-                raise  # It was recorded, and this comes from a plug-in that heard of it.
-            raise proposal.refusal("is too large for the run's journal") from error
+        folder, too_large = self._folder_for(trial), proposal.refusal("is too large for the run's journal")
+        yield cmd.Submit(
+            draft.id, draft.name, folder, request, config, varied, tag, suggestion, str(too_large)
+        )
         if self._scheduler_chooses and (drawn := objects.capture(trial.config)) != config:
             kept, reason = trial.config, Reason("scheduler", "the scheduler filled in its config")
-            self._run.record(ev.JobChanged(time.time(), draft.id, reason, drawn))
+            yield cmd.Reconfigure(draft.id, reason, drawn)
             trial.config = kept
 
     def _folder_for(self, trial: Trial) -> str:
@@ -304,15 +295,34 @@ class TunePolicy:
     def _feasible_request(self, request: Request) -> Request:
         if request in self._feasible:  # One object for all, which is smaller and compares faster.
             return self._feasible[self._feasible.index(request)]
-        self._jobs.check(request, "tune.with_resources")
+        self._run.check(request, "tune.with_resources")
         self._feasible = [request, *self._feasible[:15]]
         return request
 
-    def _check_restored(self, trial: Trial) -> None:
+    def _reopen_trials(self, config: ResumeConfig) -> cmd.Commands:
+        for job in self._run.view.every_job.values():
+            if_ended = config.errored if job.status == "ERROR" else config.finished
+            action = config.unfinished if job.cancelled or not job.ended else if_ended
+            if action == "skip":
+                if not job.ended:
+                    yield cmd.Stop(
+                        job.id, Reason("skipped", "the restore was told to skip it", {"by": "restore"})
+                    )
+            elif job.ended or (action == "restart" and job.attempts):
+                told = "restart" if action == "restart" else "resume"
+                yield cmd.Reopen(
+                    job.id, Reason("restored", f"the restore was told to {told} it"), told == "restart"
+                )
+        left = len(self._state.pending) + len(self._state.paused)
+        ended = count_of(self._state.jobs_made - left, "trial")
+        message = f"Restored {self._run.view.address}: {ended} ended earlier, and {left} will go on."
+        yield cmd.Note("info", "restored", message)
+
+    def _check_restored(self, trial: Trial) -> cmd.Commands:
         job, objects = trial._job, self._run.objects
         if objects.secrets and not are_same(config := objects.secrets.as_given_now(job.config), job.config):
             reason = Reason("restored", "a value that holds a secret was handed back with other changes")
-            self._run.record(ev.JobChanged(time.time(), job.id, reason, config=config))
+            yield cmd.Reconfigure(job.id, reason, config)
         if any(map(is_hidden, opaque_leaves(trial.config))):  # Such as one that `sample_from` computed.
             objects.secrets.refill(job.config, self._source.config_again(job))
             trial.config = objects.revive(job.config)
@@ -322,12 +332,10 @@ class TunePolicy:
         # While the trainable asks for the same as before, a scheduler's resize stands.
         if asked is not None and (request := request_from(asked)) != self._stored_requests[job.id]:
             reason = Reason("restored", "the restored trainable asks for other resources")
-            self._run.record(
-                ev.JobChanged(time.time(), job.id, reason, request=self._feasible_request(request))
-            )
-        self._jobs.check(job.request, "tune.with_resources")
+            yield cmd.Resize(job.id, reason, self._feasible_request(request))
+        self._run.check(job.request, "tune.with_resources")
 
-    def _warn_if_all_alike(self) -> None:
+    def _warn_if_all_alike(self) -> cmd.Commands:
         jobs = list(self._state.jobs.values())
         if (
             len(jobs) > 1
@@ -339,34 +347,36 @@ class TunePolicy:
                 "A value such as random.random() is drawn only once; use tune.uniform or tune.choice."
             )
             severity: Any = "warning" if self._settings.space else "info"
-            self._run.note(severity, "identical-configs", message, trials=self._planned)
+            yield cmd.Note(severity, "identical-configs", message, facts={"trials": self._planned})
 
-    def _check_limits(self) -> None:
+    def _check_limits(self) -> cmd.Commands:
         budget, stopper = self._state.spec.time_budget_s, self._settings.stopper
-        if budget is not None and self._state.elapsed_s(time.time()) >= budget:
-            self._stop_all(Reason("budget", f"time_budget_s={budget:g} ran out", {"time_budget_s": budget}))
+        if budget is not None and self._state.elapsed_s(self._run.now()) >= budget:
+            yield from self._stop_all(
+                Reason("budget", f"time_budget_s={budget:g} ran out", {"time_budget_s": budget})
+            )
         elif stopper and stopper.stop_all():
-            self._stop_all(
+            yield from self._stop_all(
                 Reason("stopper", f"{stopper._describe()} stopped the run", {"stopper": stopper._describe()})
             )
 
-    def _fail_fast(self, job: Job) -> None:
+    def _fail_fast(self, job: Job) -> cmd.Commands:
         if isinstance(self._settings.failures.fail_fast, str) and job.failure and not self._stopping:
             self._stopping = True
-            raise error_of(self._run.view, job.failure)
-        self._stop_all(
+            yield cmd.Abort(error_of(self._run.view, job.failure))
+        yield from self._stop_all(
             Reason("fail_fast", f"fail_fast ended the run when {job.name} failed", {"trial": job.id})
         )
 
-    def _stop_all(self, reason: Reason) -> None:
+    def _stop_all(self, reason: Reason) -> cmd.Commands:
         self._stopping = True
         if self._state.search_ended is None:
-            self._run.record(ev.SearchEnded(time.time(), reason))
+            yield cmd.EndSearch(reason)
         for trial in self._controller.get_live_trials():
             if not trial._job.ended:
-                self._jobs.end(trial._job, reason)
+                yield cmd.Stop(trial.trial_id, reason, cancel=True)
 
-    def _settle_if_idle(self) -> None:
+    def _settle_if_idle(self) -> cmd.Commands:
         """When nothing runs and nothing can start, someone must give way, or the run would never end."""
         state, source = self._state, self._source
         if state.live or source.busy or self._controller.clones or any(self.candidates()):
@@ -375,7 +385,7 @@ class TunePolicy:
         if (state.pending or state.paused) and (source.declined or not self._wants_more()):
             if not self._idled:
                 self._idled = True
-                self._run.record(ev.SchedulerIdled(time.time()))
+                yield cmd.DeclareIdle()
                 return
             name = type(self._settings.scheduler).__name__
             reason = Reason(
@@ -383,15 +393,15 @@ class TunePolicy:
             )
             for job in (*state.paused.values(), *state.pending.values()):
                 if not job.ended:
-                    self._jobs.end(job, reason)
+                    yield cmd.Stop(job.id, reason)
         elif source.declined:
-            self._stuck_since = self._stuck_since or time.monotonic()
-            if time.monotonic() - self._stuck_since > SEARCHER_PATIENCE_S:
+            self._stuck_since = self._stuck_since or self._run.reactor.now()
+            if self._run.reactor.now() - self._stuck_since > SEARCHER_PATIENCE_S:
                 message = (
                     f"No trial is running, and {self._settings.searcher_name}.suggest returns None. "
                     "If it has no more to give, it should return Searcher.FINISHED."
                 )
-                self._run.note("warning", "searcher-stalled", message)
+                yield cmd.Note("warning", "searcher-stalled", message)
 
     def _wants_more(self) -> bool:
         return self._controller.more_trials_coming and self._wants_a_trial()

@@ -10,13 +10,14 @@ from typing import Any
 
 import cloudpickle
 
-from trialhead._driver.run import Run
+from trialhead._driver.run import RunView
+from trialhead._model import commands as cmd
 from trialhead._model import layout
 from trialhead.tune.search import Searcher
 
 
 class Snapshots:
-    def __init__(self, run: Run, searcher: Searcher) -> None:
+    def __init__(self, run: RunView, searcher: Searcher) -> None:
         self._run, self._searcher = run, searcher
         self._name = type(searcher).__name__
         self.heard = 0  # How many results and endings the loaded state already includes.
@@ -44,7 +45,9 @@ class Snapshots:
 
     def _warn(self, cause: str, fix: str) -> None:
         message = f"{self._name} can't be saved ({cause}), so a restore would start it anew. {fix}"
-        self._run.reactor.call_soon(lambda: self._run.note("warning", "searcher-not-saved", message))
+        self._run.reactor.call_soon(
+            lambda: self._run.issue(cmd.Note("warning", "searcher-not-saved", message))
+        )
 
     def load(self) -> bool:
         if self._loaded is None:
@@ -68,7 +71,7 @@ class Snapshots:
         """Called once the run is live again."""
         if self._problem:
             message = f"The saved state of {self._name} did not load ({self._problem}), so it starts anew."
-            self._run.note("warning", "searcher-not-restored", message)
+            self._run.issue(cmd.Note("warning", "searcher-not-restored", message))
         return [entry for entry in self._recent if entry[0] not in self._run.view.every_job]
 
     def _path(self) -> str:

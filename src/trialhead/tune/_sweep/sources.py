@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from trialhead._core.state import Job
-from trialhead._driver.background import Background
-from trialhead._driver.run import Run
+from trialhead._driver.run import RunView
+from trialhead._model import commands as cmd
 from trialhead._model import events as ev
 from trialhead._model.errors import TuneError
 from trialhead._model.secrets import is_hidden
 from trialhead._model.values import Values
+from trialhead.tune._sweep.catch_up import CatchUp
 from trialhead.tune._sweep.snapshots import Snapshots
 from trialhead.tune.search import BasicVariantGenerator, Searcher
 from trialhead.tune.search._resolve import merge_suggestion
-from trialhead.tune.search.catch_up import CatchUp
 
 ASK_AGAIN_S = 0.2
 
@@ -46,7 +45,7 @@ class Source:
     declined = False  # Its last answer was "ask later".
     busy = False
 
-    def __init__(self, run: Run, generator: Searcher) -> None:
+    def __init__(self, run: RunView, generator: Searcher) -> None:
         self._run, self._generator = run, generator
 
     def take(self) -> Proposal | None:
@@ -61,6 +60,9 @@ class Source:
         return self._generator.variant(job.index)[0]
 
     def replay(self, event: ev.JobSubmitted) -> None:
+        pass
+
+    def catch_up(self, catch_up: CatchUp) -> None:
         pass
 
     def go_live(self) -> None:
@@ -86,15 +88,15 @@ class SearcherSource(Source):
     """A searcher may think for seconds, so the loop never waits for it. Its calls stay in order."""
 
     def __init__(
-        self, run: Run, searcher: Searcher, space: dict[str, Any], seed: int, is_fresh: bool
+        self, run: RunView, searcher: Searcher, space: dict[str, Any], seed: int, is_fresh: bool
     ) -> None:
         """One that isn't fresh has been through this run already, in this process."""
         super().__init__(run, searcher)
         self.searcher, self._space, self._seed = searcher, space, seed
-        self._thread = Background(run.reactor, "trialhead-searcher")
+        self._thread = run.thread("trialhead-searcher")
         self._snapshots = None if searcher.replayable else Snapshots(run, searcher)
-        self._catch_up = CatchUp(searcher)
-        self._is_fresh, self._live = is_fresh, False
+        self._listener = searcher  # Or its stand-in, while what it has heard already is replayed.
+        self._is_fresh = is_fresh
         self._heard = 0
         self._open: set[str] = set()  # Trials that it suggested and has not heard the end of.
         self._ready: deque[tuple[str, dict[str, Any]]] = deque()
@@ -134,30 +136,32 @@ class SearcherSource(Source):
         self._open.add(event.job)
         if self._snapshots is None:
             config = self._run.objects.revive(event.suggestion or {})
-            self._catch_up.tell(*self._place(), partial(self.searcher.replay_suggestion, event.job, config))
+            self._listener.replay_suggestion(event.job, config)
+
+    def catch_up(self, catch_up: CatchUp) -> None:
+        if self._snapshots is None:
+            self._listener = catch_up.searcher(self.searcher)
 
     def go_live(self) -> None:
-        self._live = True
+        self._listener = self.searcher
         if self._snapshots:
             self._ready.extend(self._snapshots.not_submitted())
-        else:
-            self._catch_up.mark(*self._place())
 
     def on_result(self, job: Job, result: dict[str, Any]) -> None:
         if job.id in self._open:
-            self._tell(partial(self.searcher.on_trial_result, job.id, result))
+            self._tell(partial(self._listener.on_trial_result, job.id, result))
 
     def on_complete(self, job: Job, result: dict[str, Any] | None, error: bool) -> None:
         if job.id in self._open:
             self._open.remove(job.id)
-            self._tell(partial(self.searcher.on_trial_complete, job.id, result=result, error=error))
+            self._tell(partial(self._listener.on_trial_complete, job.id, result=result, error=error))
 
     def on_pause(self, trial_id: str) -> None:
-        if hook := getattr(self.searcher, "on_pause", None):
+        if hook := getattr(self._listener, "on_pause", None):
             self._tell(partial(hook, trial_id))
 
     def on_unpause(self, trial_id: str) -> None:
-        if hook := getattr(self.searcher, "on_unpause", None):
+        if hook := getattr(self._listener, "on_unpause", None):
             self._tell(partial(hook, trial_id))
 
     def close(self) -> None:
@@ -165,18 +169,11 @@ class SearcherSource(Source):
 
     def _tell(self, call: Callable[[], object]) -> None:
         self._heard += 1
-        if self._live:
+        if self._run.is_live:
             self._ask_at, self.declined = 0.0, False
             self._thread.submit(call, lambda _: self._run.wake())
-        elif self._snapshots is None:
-            self._catch_up.tell(*self._place(), call)
-        elif self._is_fresh and self._heard > self._snapshots.heard:
+        elif self._snapshots is None or (self._is_fresh and self._heard > self._snapshots.heard):
             call()
-
-    def _place(self) -> tuple[str, int]:
-        """The run, and how many drivers it has had so far."""
-        assert self._run.state.created
-        return self._run.state.created.run_id, len(self._run.state.drivers)
 
     def _suggest(self, trial_id: str, heard: int) -> tuple[Any, tuple[int, int] | None]:
         answer = self.searcher.suggest(trial_id)
@@ -191,7 +188,7 @@ class SearcherSource(Source):
         if warmup and not (self._warmup and (warmup == self._warmup or self._warmup[0] >= self._warmup[1])):
             self._warmup = warmup
             facts = {"has": int(warmup[0]), "needs": int(warmup[1])}
-            self._run.record(ev.PluginSaved(time.time(), "warmup", facts))
+            self._run.issue(cmd.SaveState("warmup", facts))
         if isinstance(answer, dict):
             self._ready.append((trial_id, answer))
         elif answer is None:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from trialhead._core.state import Job
-from trialhead._driver.run import Run
+from trialhead._driver.run import RunView
+from trialhead._model import commands as cmd
 from trialhead._model.units import count_of, listing
 from trialhead._model.values import Values, are_same
 from trialhead.tune._sweep.recipes import flat_space
@@ -25,7 +26,7 @@ class SpaceChange:
     def __bool__(self) -> bool:
         return bool(self.keys)
 
-    def check_grid(self, jobs: Iterable[Job], generator: BasicVariantGenerator, run: Run) -> None:
+    def check_grid(self, jobs: Iterable[Job], generator: BasicVariantGenerator, run: RunView) -> None:
         """Trials take grid points by number, so those already made must keep theirs."""
         grids = [key for key, it in self._now.items() if _has_grid({key: [it, self._before.get(key)]})]
         if not self.may_be_used or not set(grids).intersection(self.keys):
@@ -42,22 +43,22 @@ class SpaceChange:
                         "others. Restore with the old grid, and run the new points under another name."
                     )
 
-    def announce(self, run: Run) -> None:
+    def announce(self) -> cmd.Commands:
         if self.may_be_used:
             message = (
                 f"param_space has changed in {listing(self.keys, 10)}. Only further trials use it: the "
                 f"{count_of(self._made, 'trial')} made before keep their configs."
             )
-            run.note("info", "space-changed", message, keys=self.keys)
+            yield cmd.Note("info", "space-changed", message, facts={"keys": self.keys})
 
-    def warn_if_unused(self, run: Run) -> None:
+    def warn_if_unused(self, run: RunView) -> cmd.Commands:
         if run.state.jobs_made == self._made:
             message = (
                 f"param_space has changed in {listing(self.keys, 10)}, but no trial has used the new space: "
                 f"all {count_of(self._made, 'trial')} were made before, and keep their configs. To search "
                 "it, start a run under another name, or restore with a larger num_samples."
             )
-            run.note("warning", "space-unused", message, keys=self.keys)
+            yield cmd.Note("warning", "space-unused", message, facts={"keys": self.keys})
 
 
 def _value_at(config: Values, key: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,12 +11,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from trialhead._checkpoints import copy_stored, removal, remove_stored, verify
+from trialhead._checkpoints.folders import folders_with_files
 from trialhead._checkpoints.manifest import Fault, lacks_files
 from trialhead._core import retention
 from trialhead._core.state import Job, StoredCheckpoint
-from trialhead._driver.found_folders import note_found_folders
 from trialhead._driver.run import Run
+from trialhead._journal.errors import accepts_damage
 from trialhead._model import events as ev
+from trialhead._model import layout
 from trialhead._model.specs import Reason, StoredFile
 from trialhead._model.values import Values
 from trialhead._storage import Storage
@@ -69,11 +70,12 @@ class Ledger:
         self._folders: dict[str, _Folders] = {}  # By job, while it runs or is pruned.
         self._kept: dict[str, retention.KeptCheckpoints] = {}  # Likewise.
         self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
+        self.last_commit_at = 0.0
         self._finished_holders: list[str] = []  # The finished jobs that still have checkpoints.
 
     def recover(self) -> None:
         """Finishes what a dead driver left half done."""
-        note_found_folders(self._run)
+        _note_found_folders(self._run)
         settled = (c for c in self._checkpoints.values() if c.traced and c.state != "deleting")
         if traces := set(map(removal.trace_of, settled)):
             for name in self._run.storage.folders(removal.TRACES):
@@ -89,13 +91,23 @@ class Ledger:
                 self.delete(checkpoint, checkpoint.reason or _INCOMPLETE)
         for job in self._jobs.values():
             if job.checkpoints:
-                if retention.KeptCheckpoints(
-                    self._run.view, job
-                ).surplus():  # None goes in favour of a lost one.
+                # None must go in favour of one that is lost.
+                if retention.KeptCheckpoints(self._run.view, job).surplus():
                     for checkpoint in self._present(job):
                         if fault := self._check_of(checkpoint)():
                             self._lose(checkpoint, fault)
                 self.prune(self._jobs[job.id])
+
+    def unnested(self, job: Job, name: str) -> str:
+        """The user's name for a checkpoint, unless deleting an outer folder would take an inner one."""
+        folders = self._folders_of(job)
+        if not folders.nest_with(name):
+            return name
+        other = next(path for path in folders.at if path != name and retention.overlaps(path, name))
+        instead = f"{name.replace('/', '-')}.{self._state.checkpoints_made}"
+        message = f"Checkpoints can't be nested, as {name} and {other} would be. Using {instead}."
+        self._run.note("warning", "checkpoint-renamed", message, job.id)
+        return instead
 
     def begin(self, job: Job, path: str, by_user: bool, then: Callable[[StoredCheckpoint], None]) -> None:
         """Calls back when the intent is recorded and `path` holds no other checkpoint."""
@@ -135,18 +147,18 @@ class Ledger:
         del self._uploading[checkpoint.id]
         folders = self._folders_of(self._jobs[checkpoint.job])
         replaced = [self._checkpoints[number] for number in folders.at.get(path or checkpoint.path, ())]
-        self._run.record(ev.CheckpointCommitted(time.time(), checkpoint.id, files, path, validation))
+        self._run.record(ev.CheckpointCommitted(self._run.now(), checkpoint.id, files, path, validation))
         folders.add(checkpoint)
+        self.last_commit_at = self._run.now()
         self._damaged.pop(checkpoint.path, None)
         for earlier in replaced:
             self.delete(earlier, Reason("replaced", "a later report registered the same folder as its own"))
 
-    def discard(self, checkpoint: StoredCheckpoint) -> None:
-        del self._uploading[checkpoint.id]
-        self.delete(checkpoint, _INCOMPLETE)
+    def discard(self, checkpoint: int) -> None:
+        self.delete(self._uploading.pop(checkpoint), _INCOMPLETE)
 
     def discard_uploads_of(self, job: Job) -> None:
-        for checkpoint in [c for c in self._uploading.values() if c.job == job.id]:
+        for checkpoint in [c.id for c in self._uploading.values() if c.job == job.id]:
             self.discard(checkpoint)
 
     def prune(self, job: Job) -> None:
@@ -181,14 +193,14 @@ class Ledger:
         path, storage = checkpoint.path, self._run.storage
         is_retry = checkpoint.state == "deleting"
         traced = checkpoint.traced or not is_retry
-        self._run.record(ev.CheckpointDeleting(time.time(), checkpoint.id, reason, traced))
+        self._run.record(ev.CheckpointDeleting(self._run.now(), checkpoint.id, reason, traced))
         job = self._jobs[checkpoint.job]
         (folders := self._folders_of(job)).discard(checkpoint)
         shared = path in folders.at or folders.nest_with(path)
         shared = shared or any(retention.overlaps(path, other.path) for other in self._uploading.values())
         shared = shared or (path in self._damaged and checkpoint.committed_at is None)
         if shared or (checkpoint.by_user and checkpoint.committed_at is None):
-            self._run.record(ev.CheckpointDeleted(time.time(), checkpoint.id))
+            self._run.record(ev.CheckpointDeleted(self._run.now(), checkpoint.id))
             return
 
         successors = [self._checkpoints[number].path for number in job.checkpoints[-1:]]
@@ -199,14 +211,14 @@ class Ledger:
                     storage.make_durable(successor)
                 return self._remove_checkpoint(checkpoint, is_retry)
             except OSError as error:
-                return ev.CheckpointDeleted(time.time(), checkpoint.id, str(error))
+                return ev.CheckpointDeleted(self._run.now(), checkpoint.id, str(error))
 
         def report(outcome: ev.CheckpointDeleted | Fault) -> None:
             self._removing -= Counter([path])
             if isinstance(outcome, tuple):
                 self._lose(checkpoint, outcome)
                 return
-            self._run.record(replace(outcome, t=time.time()))
+            self._run.record(replace(outcome, t=self._run.now()))
             if error := outcome.error:
                 self._run.note("warning", "storage-error", f"Could not delete {path}: {error}", error=error)
                 return
@@ -283,7 +295,7 @@ class Ledger:
 
     def _lose(self, checkpoint: StoredCheckpoint, fault: Fault, resumer: Job | None = None) -> None:
         state, detail = fault
-        self._run.record(ev.CheckpointLost(time.time(), checkpoint.id, state, detail))
+        self._run.record(ev.CheckpointLost(self._run.now(), checkpoint.id, state, detail))
         if folders := self._folders.get(checkpoint.job):
             folders.discard(checkpoint)
         if state == "damaged":
@@ -351,7 +363,7 @@ class Ledger:
 
     def _record_intent(self, job: Job, path: str, by_user: bool) -> StoredCheckpoint:
         number = self._state.checkpoints_made
-        self._run.record(ev.CheckpointBegun(time.time(), number, job.id, path, by_user))
+        self._run.record(ev.CheckpointBegun(self._run.now(), number, job.id, path, by_user))
         return self._state.checkpoints[number]
 
     def _free_name(self, job: Job, path: str) -> str:
@@ -400,7 +412,7 @@ class Ledger:
                 if gone:
                     self._lose(current, gone)
                 else:
-                    self._run.record(ev.CheckpointMoved(time.time(), holder.id, aside))
+                    self._run.record(ev.CheckpointMoved(self._run.now(), holder.id, aside))
                     self._folders.pop(holder.job, None)
             else:
                 self._run.background.submit(partial(self._remove, aside))
@@ -408,3 +420,25 @@ class Ledger:
 
         logger.info("Moving %s to %s: a newer checkpoint takes its name.", storage.uri_of(path), aside)
         self._run.background.submit(copy, vacate)
+
+
+def _note_found_folders(run: Run) -> None:
+    """Those that the journal doesn't account for: at the start, and when damage may have been set aside."""
+    state = run.state
+    if state.jobs_made and not accepts_damage():
+        return
+    ours = {c.path for c in run.view.every_checkpoint.values() if c.state not in ("uploading", "deleted")}
+    found = folders_with_files(run.storage, but={layout.INTERNAL, *state.earlier_folders})
+    if not (new := found - ours - state.found_folders):
+        return
+    run.record(ev.FoldersFound(run.now(), tuple(sorted(new))))
+    from trialhead._history.ray_import.train import SNAPSHOT
+
+    if state.kind == "train" and not state.jobs_made and run.storage.is_file(SNAPSHOT):
+        run.note(
+            "warning",
+            "ray-run-found",
+            f"{run.storage.uri} holds a run of Ray's. trialhead leaves its checkpoints alone, and does not "
+            "resume from them. To go on from one, pass Checkpoint(path) in train_loop_config and load it "
+            "when get_checkpoint() is None.",
+        )

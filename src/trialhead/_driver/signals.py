@@ -13,7 +13,7 @@ from trialhead._os.variables import flag_from_env
 from trialhead._worker import sigterm
 
 
-class Interrupts:
+class DriverSignals:
     def __init__(self, reactor: Reactor, enabled: bool) -> None:
         self._reactor = reactor
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
@@ -31,7 +31,7 @@ class Interrupts:
         """Whoever sent the signal wants the program to end, not only the run."""
         return self.received in (signal.SIGTERM, signal.SIGHUP)
 
-    def __enter__(self) -> Interrupts:
+    def __enter__(self) -> DriverSignals:
         handled = [signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup, nor the program's own.
             handled.append(signal.SIGHUP)

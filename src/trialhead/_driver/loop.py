@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import socket
 import sys
-import time
+from collections import deque
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from trialhead._driver.attempts import SIGNAL_LAG_S, Attempts
+from trialhead._core.attempt import stimuli as st
+from trialhead._core.attempt.ending import SIGNAL_LAG_S
+from trialhead._core.attempt.state import Patience
+from trialhead._driver.admission import Admission
 from trialhead._driver.console import Console
-from trialhead._driver.interrupts import Interrupts, discard_unread_output
-from trialhead._driver.jobs import Jobs
+from trialhead._driver.executor import Executor
 from trialhead._driver.policy import Policy
-from trialhead._driver.run import Run
-from trialhead._driver.services import Services
+from trialhead._driver.run import Run, RunView, World
+from trialhead._driver.signals import DriverSignals, discard_unread_output
 from trialhead._driver.workers import Workers
-from trialhead._exporters import FileViews
 from trialhead._history.reader import unwritten_events
-from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model import layout
@@ -34,8 +35,12 @@ from trialhead._model.specs import Reason, RunSpec
 from trialhead._model.values import Values
 from trialhead._model.version import VERSION
 from trialhead._os import open_files
-from trialhead._os.reactor import Reactor
-from trialhead._os.variables import check_variables, preemption_grace_s, warn_of_variables_without_effect
+from trialhead._os.variables import (
+    check_variables,
+    preemption_grace_s,
+    seconds_from_env,
+    warn_of_variables_without_effect,
+)
 from trialhead._present.progress import make_progress
 from trialhead._setup import init
 from trialhead._storage import Storage
@@ -45,7 +50,7 @@ TICK_S = 0.25
 WIND_DOWN_S = 20.0
 
 
-class Charter(Struct, frozen=True, kw_only=True):
+class DriverConfig(Struct, frozen=True, kw_only=True):
     """What this driver is to record about itself, and what it is to show and write."""
 
     spec: RunSpec
@@ -63,27 +68,27 @@ class Charter(Struct, frozen=True, kw_only=True):
 
 
 class Driver:
-    """Use it as a context manager: `open`, then `create` for a new run, then `drive`."""
+    """Use it as a context manager: `open`, then `load`, then `drive`."""
 
-    def __init__(self) -> None:
+    def __init__(self, world: World | None = None) -> None:
+        self._world = world = world or World()
         self._cleanup = contextlib.ExitStack()
         self._settings = init.current_settings()
         check_variables(os.environ)
         check_variables(self._settings.env)
-        self._reactor = Reactor()
+        self._reactor = world.reactor()
         self._parent = session.current()
         if self._parent is None:
             warn_of_variables_without_effect()
         self._probe_warnings: list[str] = []
         self._journal_notices: list[str] = []
-        self.jobs = Jobs(lambda: self._services)
         self.interrupted_by: str | None = None
 
     def __enter__(self) -> Driver:
         with self._cleanup as cleanup:
             cleanup.callback(self._reactor.close)
-            self.engine = init.create_engine()
-            self._workers = Workers(self.engine)
+            self.engine = self._world.engine()
+            self._workers = Workers(self.engine, self._reactor)
             self.engine.open(self._reactor, self._workers)
             cleanup.callback(self.engine.close)
             self._cleanup = cleanup.pop_all()
@@ -92,54 +97,74 @@ class Driver:
     def __exit__(self, *exception: Any) -> None:
         self._cleanup.__exit__(*exception)
 
-    def open(self, storage: Storage, objects: Objects) -> Run:
+    def open(self, storage: Storage, objects: Objects) -> RunView:
         """Checks the storage and takes the lease."""
         self._probe_warnings = storage.probe()
-        journal = JournalWriter(storage)
+        journal = self._world.journal(storage)
         self._cleanup.push(lambda failed, *_: _close(journal.close, quietly=failed is not None))
         journal.on_failure = lambda: self._reactor.call_soon(journal.flush)
-        self.run = Run(storage, objects, journal, self._reactor)
+        self.run = Run(storage, objects, journal, self._workers, self._world)
         self._cleanup.callback(self.run.background.close)
         return self.run
 
-    def replay(self, kind: ev.RunKind, observe: Callable[[ev.Event], None] | None = None) -> None:
-        history, state = self.run.journal.history(), self.run.state
+    def load(
+        self,
+        kind: ev.RunKind,
+        name: str,
+        seed: int,
+        sweep: ev.RunCreated | Literal["latest", "new"],
+        policy: Policy | None = None,
+    ) -> ev.RunCreated:
+        """Replays the journal and goes on with `sweep`, or creates one. The policy hears its events."""
+        run, state, history = self.run, self.run.state, self.run.journal.history()
         for event in history:
-            self.run.view.apply(event)
-            if observe:
-                observe(event)
-            self.run.view.settle()
+            run.view.apply(event)
+            if policy and state.created == sweep and not state.in_other_sweep:
+                deque(policy.observe(event), maxlen=0)  # Its commands were carried out the first time.
+            run.view.settle()
         self._journal_notices = list(history.notices)
         if state.created and state.kind != kind:
-            raise ValueError(f"{self.run.storage.uri} holds a {state.kind} run. Give this one another name.")
+            raise ValueError(f"{run.storage.uri} holds a {state.kind} run. Give this one another name.")
+        if isinstance(sweep, ev.RunCreated) and state.created != sweep:
+            address = layout.sweep_address(run.storage.uri, state.sweeps.index(sweep) + 1)
+            raise ValueError(
+                f"Another sweep has started in {run.storage.uri} since it was restored. Restore again: the "
+                f"earlier one is now {address}."
+            )
+        if state.created is None or sweep == "new":
+            parent = (self._parent.storage.uri, self._parent.launch.job) if self._parent else (None, None)
+            run.record(ev.RunCreated(run.now(), kind, name, os.urandom(8).hex(), seed, *parent))
+        assert state.created
+        return state.created
 
-    def create(self, kind: ev.RunKind, name: str, seed: int) -> None:
-        parent = (self._parent.storage.uri, self._parent.launch.job) if self._parent else (None, None)
-        self.run.record(ev.RunCreated(time.time(), kind, name, os.urandom(8).hex(), seed, *parent))
-
-    def drive(self, policy: Policy, charter: Charter) -> None:
-        run = self.run
-        self._start(charter)
-        views = FileViews(run.view, charter.formats, charter.log_to_file, run.journal.is_held)
-        progress = make_progress(run.view, charter.verbose, charter.table)
+    def drive(self, policy: Policy, config: DriverConfig) -> None:
+        run, self._policy = self.run, policy
+        self._start(config)
+        views = self._world.exporter(run.view, config.formats, config.log_to_file, run.journal.is_held)
+        progress = make_progress(run.view, config.verbose, config.table)
         console = Console(run, views, progress, self._settings.log_to_driver)
-        self._services = services = Services(run, self._workers, policy, console, self._settings)
-        interrupts = Interrupts(self._reactor, enabled=self._parent is None)
-        self._attempts = Attempts(services, interrupts)
-        self._workers.memory_listener, self._workers.change_listener = services.memory.on_reading, run.wake
+        signals = DriverSignals(self._reactor, enabled=self._parent is None)
+        patience = Patience(
+            self._settings.worker_start_timeout_s,
+            preemption_grace_s(),
+            seconds_from_env("RAY_TRAIN_COLLECTIVE_TIMEOUT_S", math.inf),
+            seconds_from_env("RAY_TRAIN_COLLECTIVE_WARN_INTERVAL_S", 60),
+        )
+        self._executor = executor = Executor(run, policy, console, signals, patience)
+        self._admission = Admission(run, policy, executor, patience.start_s)
+        self._workers.memory_listener, self._workers.change_listener = executor.on_memory, run.wake
         run.write_files = views.flush
-        run.observers += [views.observe, progress.observe, policy.observe]
+        run.readers += [views.observe, progress.observe]
         run.storage.on_retry = lambda error: self._reactor.call_soon(lambda: self._note_retry(error))
 
         def tick() -> None:
             self._reactor.call_later(TICK_S, tick)
-            for gang in list(services.gangs.values()):
-                gang.watchdog.tick()
+            executor.feed_all(st.Tick())
             views.tick()
             progress.tick()
             run.wake()
 
-        with interrupts, contextlib.ExitStack() as ending:
+        with signals, contextlib.ExitStack() as ending:
             progress.start()
             ending.callback(progress.close)
             ending.callback(console.release)
@@ -147,52 +172,56 @@ class Driver:
             self._reactor.call_later(TICK_S, tick)
             try:
                 self._recover()
-                if charter.code_warning:
-                    run.note("warning", "code-not-frozen", charter.code_warning)
-                policy.begin()
-                while interrupts.received is None and self._turn():
+                if config.code_warning:
+                    run.note("warning", "code-not-frozen", config.code_warning)
+                run.go_live(executor.carry_out)
+                executor.obey(policy.begin())
+                while signals.received is None and self._turn():
                     self._reactor.run_once()
-                if interrupts.shutting_down and interrupts.received:
-                    self._let_jobs_save(interrupts.received.name)
+                if signals.shutting_down and signals.received:
+                    self._let_jobs_save(signals.received.name, patience.preemption_s)
             except BaseException as error:
                 if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
                     error.strerror = f"Too many open files. {open_files.advice()}"
                 with contextlib.suppress(Exception):  # A second error must not hide the first.
                     self._stop(*_outcome_of(error))
                 raise
-            if signum := interrupts.received:
+            if signum := signals.received:
                 self.interrupted_by = signum.name
                 self._stop(
                     "interrupted", Reason("signal", f"the driver got {signum.name}", {"signal": signum.name})
                 )
             else:
                 self._stop("finished", Reason("finished", "nothing was left to do"))
-        interrupts.exit_if_shutting_down()
+        signals.exit_if_shutting_down()
 
-    def _start(self, charter: Charter) -> None:
+    def _start(self, config: DriverConfig) -> None:
         run = self.run
         run.storage.write(layout.MARKER, b"")
+        if run.state.created and run.state.in_other_sweep:
+            run.record(ev.SweepRestored(run.now(), run.state.created.run_id))
         for event in unwritten_events(run.state, run.storage):
             run.record(event)
         run.record(
             ev.DriverStarted(
-                time.time(),
+                self.run.now(),
                 socket.gethostname(),
                 os.getpid(),
                 sys.version.split()[0],
                 VERSION,
                 self.engine.name,
                 self.engine.nodes(),
-                charter.spec,
-                charter.code_name,
-                charter.code_version,
+                config.spec,
+                config.code_name,
+                config.code_version,
                 self._parent.launch.launch_dir if self._parent else os.getcwd(),
-                charter.resume_call,
-                charter.settings,
-                charter.search,
-                provenance=charter.provenance,
+                config.resume_call,
+                config.settings,
+                config.search,
+                provenance=config.provenance,
             )
         )
+        run.unheard.clear()
         if self._parent:
             self._parent.link.tell(Linked(run.storage.uri))
 
@@ -210,63 +239,70 @@ class Driver:
         for job in run.view.every_job.values():
             if job.awaits_save and job.status == "TERMINATED":
                 reason = Reason("interrupted", "it was cut off before its last checkpoint was saved")
-                run.record(ev.JobReopened(time.time(), job.id, reason))
-        self._services.ledger.recover()
+                run.record(ev.JobReopened(self.run.now(), job.id, reason))
+        self._executor.ledger.recover()
+        self._executor.let_policy_hear()
 
     def _note_retry(self, error: str) -> None:
         reason = Reason("storage-retry", f"Retrying storage after: {error}", {"error": error})
-        self.run.record(ev.Noted(time.time(), "info", reason))
+        self.run.record(ev.Noted(self.run.now(), "info", reason))
 
     def _turn(self) -> bool:
         """Whether the run goes on."""
-        run, services = self.run, self._services
+        run, executor = self.run, self._executor
         run.flush()  # Workers that wait for a verdict come first.
+        if run.unheard:
+            executor.let_policy_hear()
         if not run.changed:
             return True
         while run.changed:
             run.changed = False
-            services.nesting.advance()
-            going = services.policy.advance()
-            self._attempts.admit()
+            self._advance_nested_runs()
+            executor.obey(self._policy.advance())
+            self._admission.admit()
+            executor.let_policy_hear()
+        is_over = self._policy.is_over()
         run.flush()
         run.view.settle()
-        return going or bool(services.gangs)
+        return not is_over or bool(run.gangs)
 
-    def _let_jobs_save(self, signal_name: str) -> None:
+    def _advance_nested_runs(self) -> None:
+        for gang, stimulus in self.run.nested.advance():
+            self._executor.feed(gang, stimulus)
+
+    def _wind_down(self) -> None:
+        """A turn in which nothing starts."""
+        self._advance_nested_runs()
+        self._admission.withdraw()
+        self._executor.let_policy_hear()
+        self.run.flush()
+
+    def _let_jobs_save(self, signal_name: str, grace_s: float) -> None:
         """Starts nothing more, and gives each running job the grace to store a checkpoint."""
-        run, services, grace_s = self.run, self._services, preemption_grace_s()
-        reason = Reason("interrupted", f"the driver got {signal_name}")
-        message = f"The driver got {signal_name}."
-        if services.gangs:
+        run, message = self.run, f"The driver got {signal_name}."
+        if run.gangs:
             message += f" What runs stops at its next checkpoint, or in {grace_s:g} s. Ctrl-C stops it now."
         # On record at once, since whoever sent it may not wait for the grace to end.
-        facts: Values = {"signal": signal_name, "grace_s": grace_s}
-        run.record(ev.Noted(time.time(), "warning", Reason("shutdown", message, facts)))
-        for gang in list(services.gangs.values()):
-            gang.watchdog.on_shutdown(reason)
-        give_up_at, since = self._reactor.now() + grace_s, time.time() - SIGNAL_LAG_S
+        run.note("warning", "shutdown", message, signal=signal_name, grace_s=grace_s)
+        self._executor.feed_all(st.Shutdown(Reason("interrupted", f"the driver got {signal_name}")))
+        give_up_at, since = self._reactor.now() + grace_s, run.now() - SIGNAL_LAG_S
         while True:
             discard_unread_output()
-            services.nesting.advance()
-            self._attempts.withdraw()
-            run.flush()
-            if not services.gangs or self._reactor.now() > give_up_at:
+            self._wind_down()
+            if not run.gangs or self._reactor.now() > give_up_at:
                 break
             self._reactor.run_once()
-        if self._parent and any((it.committed_at or 0) > since for it in run.state.checkpoints.values()):
+        if self._parent and self._executor.ledger.last_commit_at > since:
             self._parent.link.tell(SavedElsewhere())
 
     def _stop(self, outcome: ev.RunOutcome, reason: Reason) -> None:
-        run, services = self.run, self._services
-        for gang in list(services.gangs.values()):
-            gang.stop(Reason("interrupted", reason.message))
+        run = self.run
+        self._executor.feed_all(st.Interrupt(Reason("interrupted", reason.message)))
         give_up_at = self._reactor.now() + WIND_DOWN_S
         while True:
             try:
-                services.nesting.advance()
-                self._attempts.withdraw()
-                run.flush()
-                if not (services.gangs or self._attempts.idle or run.background.outstanding):
+                self._wind_down()
+                if not (run.gangs or self._executor.idle or run.background.outstanding):
                     break
                 if outcome != "finished" and self._reactor.now() > give_up_at:
                     break
@@ -276,9 +312,9 @@ class Driver:
                     raise
                 run.journal.flush()  # Only the first error is raised, unless nothing more can be recorded.
         try:
-            services.policy.end()
+            self._executor.obey(self._policy.end())
         finally:
-            run.record(ev.DriverStopped(time.time(), outcome, reason))
+            run.record(ev.DriverStopped(run.now(), outcome, reason))
             run.flush()
             run.view.driver_stopped()
 

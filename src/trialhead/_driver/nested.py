@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from trialhead._core.attempt import stimuli as st
 from trialhead._core.pool import Pool, split_for_lending
-from trialhead._driver.run import Run
+from trialhead._driver.gang import Gang
 from trialhead._driver.workers import Workers
 from trialhead._engines.nested import EngineCall, EngineNotice
 from trialhead._engines.protocol import Exit, Stream
@@ -16,17 +17,14 @@ from trialhead._model.resources import Node, Request, Slot, Wait
 from trialhead._model.specs import Reason
 from trialhead._worker.payload import Payload
 
-if TYPE_CHECKING:
-    from trialhead._driver.gang import Gang
 
-
-class Borrower:
+class NestedRun:
     """One nested run. Its public methods are the engine calls that the trial's process may make."""
 
-    def __init__(self, run: Run, workers: Workers, gang: Gang, host: int) -> None:
-        self._run, self._workers, self._engine = run, workers, workers.engine
-        self.gang, self.host, self.job_id = gang, host, gang.job_id
-        self.kept = split_for_lending(gang.seat.slots, gang.job.request.spare)[0]
+    def __init__(self, workers: Workers, gang: Gang, host: int) -> None:
+        self._workers, self._engine = workers, workers.engine
+        self.gang, self.host = gang, host
+        self.kept = split_for_lending(gang.reservation.slots, gang.job.request.spare)[0]
         self.keys: dict[int, int] = {}  # Ours, by the nested run's.
         self.wanted: dict[int, Request] = {}
         self.children: dict[int, int] = {}  # The nested run's workers, by ours.
@@ -37,7 +35,7 @@ class Borrower:
         self._payloads: dict[int, Payload] = {}
 
     @property
-    def has_seats(self) -> bool:
+    def has_slots(self) -> bool:
         return len(self.keys) > len(self.wanted)
 
     def nodes(self) -> tuple[Node, ...]:
@@ -76,6 +74,7 @@ class Borrower:
         self._workers.learn(preload)
         self._ours[worker] = self._workers.spawn(self, slot, self._payloads[payload])
         self.children[self._ours[worker]] = worker
+        self._workers.jobs[self._ours[worker]] = self.gang.job.id
 
     def send(self, worker: int, call_id: int, message: Any) -> None:
         if worker in self._ours:
@@ -98,7 +97,7 @@ class Borrower:
         theirs = self.children.pop(worker)
         del self._ours[theirs]
         self.notify("on_exit", theirs, exit)
-        self._run.wake()
+        self._workers.on_change()
 
     def notify(self, method: str, *arguments: Any) -> None:
         if self.closing_call is None and not self.orphaned:
@@ -109,95 +108,97 @@ class Borrower:
             self._engine.signal(worker, signal.SIGKILL)
 
 
-class Nesting:
-    def __init__(self, run: Run, workers: Workers, gangs: Mapping[str, Gang]) -> None:
-        self._run, self._workers, self._engine, self._gangs = run, workers, workers.engine, gangs
-        self._borrowers: dict[int, Borrower] = {}  # By the worker that drives the nested run, oldest first.
+class NestedRuns:
+    def __init__(self, workers: Workers, gangs: Mapping[str, Gang], wake: Callable[[], None]) -> None:
+        self._workers, self._engine, self._gangs, self._wake = workers, workers.engine, gangs, wake
+        self._runs: dict[int, NestedRun] = {}  # By the worker that drives the nested run, oldest first.
 
-    def serve(self, gang: Gang, worker: int, call_id: int, call: EngineCall) -> None:
+    def serve(self, gang: Gang, worker: int, call_id: int, call: EngineCall) -> st.NestedRun | None:
         answer: Any = None
         if call.method not in ("send", "signal"):
-            self._run.wake()
+            self._wake()
         if call.method == "close":
-            self._borrowers[worker].closing_call = call_id
-            self._borrowers[worker].kill_children()
-            return
+            self._runs[worker].closing_call = call_id
+            self._runs[worker].kill_children()
+            return None
         try:
             if call.method == "open":
                 self._open(gang, worker)
             else:
-                answer = getattr(self._borrowers[worker], call.method)(*call.arguments)
+                answer = getattr(self._runs[worker], call.method)(*call.arguments)
         except TrialheadError as error:
             answer = error
         if call_id:
             self._engine.send(worker, call_id, answer)
+        return st.NestedRun(is_open=True) if call.method == "open" else None
 
     def _open(self, gang: Gang, worker: int) -> None:
-        if self.holds_anything_of(gang):
+        if gang.attempt.has_nested_run:
             raise TrialheadError(
                 f"{gang.job.name} is already inside a fit(), and a job drives one run at a time. "
                 "Call fit() from one thread of one rank."
             )
-        self._borrowers[worker] = Borrower(self._run, self._workers, gang, worker)
-        self._engine.lend(gang.seat.key)
+        self._runs[worker] = NestedRun(self._workers, gang, worker)
+        self._engine.lend(gang.reservation.key)
 
     def on_worker_gone(self, worker: int) -> None:
-        if borrower := self._borrowers.get(worker):
-            borrower.orphaned = True
-            borrower.kill_children()
-            self._run.wake()
-
-    def holds_anything_of(self, gang: Gang) -> bool:
-        return any(borrower.gang is gang for borrower in self._borrowers.values())
+        if nested := self._runs.get(worker):
+            nested.orphaned = True
+            nested.kill_children()
+            self._wake()
 
     def check(self, kept: Sequence[Slot]) -> None:
         """Raises if a nested gang waits for what it can't get while `kept` is held."""
-        for borrower in self._borrowers.values():
-            for request in borrower.wanted.values():
-                borrower.check(request, "ScalingConfig", tuple(kept))
+        for nested in self._runs.values():
+            for request in nested.wanted.values():
+                nested.check(request, "ScalingConfig", tuple(kept))
 
     def wait(self) -> Wait | None:
         """No new job starts while a nested gang waits, or it could take what that gang needs."""
-        for borrower in self._borrowers.values():
-            if not borrower.has_seats or borrower.closing_call is not None:
-                return Wait("gang", f"the workers of {borrower.gang.job.name} to get their resources first")
+        for nested in self._runs.values():
+            if not nested.has_slots or nested.closing_call is not None:
+                return Wait("gang", f"the workers of {nested.gang.job.name} to get their resources first")
         return None
 
-    def advance(self) -> None:
-        for borrower in list(self._borrowers.values()):
-            if (borrower.orphaned or borrower.closing_call is not None) and not borrower.children:
-                self._close(borrower)
-        for borrower in self._borrowers.values():
-            for key, request in list(borrower.wanted.items()):
+    def advance(self) -> Iterator[tuple[Gang, st.Stimulus]]:
+        for nested in list(self._runs.values()):
+            is_ending = nested.orphaned or nested.closing_call is not None
+            if is_ending and not nested.children and self._close(nested):
+                del self._runs[nested.host]
+                yield nested.gang, st.NestedRun(is_open=False)
+        for nested in self._runs.values():
+            for key, request in list(nested.wanted.items()):
                 try:
-                    answered = not isinstance(borrower.reserve(key, request), Wait)
+                    answered = not isinstance(nested.reserve(key, request), Wait)
                 except TrialheadError:  # The trial will ask again, and hear of it.
                     answered = True
                 if answered:
-                    borrower.notify("on_change")
-        if self._borrowers and (youngest := self._deadlocked()):
+                    nested.notify("on_change")
+        if self._runs and (youngest := self._deadlocked()):
             message = "it and other trials each held what the others' workers needed, so it gave way"
-            youngest.stop(Reason("gave-way", message))
+            yield youngest, st.Interrupt(Reason("gave-way", message))
 
-    def _close(self, borrower: Borrower) -> None:
-        for key in list(borrower.keys):
-            borrower.release(key)
-        if borrower.orphaned:
-            del self._borrowers[borrower.host]
-            borrower.gang.end_if_done()
-        elif self._engine.reclaim(borrower.gang.seat.key):
-            del self._borrowers[borrower.host]
-            self._engine.send(borrower.host, borrower.closing_call or 0, None)
+    def _close(self, nested: NestedRun) -> bool:
+        """False while the trial can't have its CPUs back."""
+        for key in list(nested.keys):
+            nested.release(key)
+        if nested.orphaned:
+            return True
+        if has_them := self._engine.reclaim(nested.gang.reservation.key):
+            self._engine.send(nested.host, nested.closing_call or 0, None)
+        return has_them
 
     def _deadlocked(self) -> Gang | None:
-        borrowers = list(self._borrowers.values())
-        stuck = all(b.wanted and (b.blocked or not b.has_seats) and not b.gang.stopped for b in borrowers)
-        if not stuck or len(borrowers) < max(2, len(self._gangs)):
+        runs = list(self._runs.values())
+        stuck = all(
+            it.wanted and (it.blocked or not it.has_slots) and not it.gang.attempt.is_cut_short for it in runs
+        )
+        if not stuck or len(runs) < max(2, len(self._gangs)):
             return None
         pool = Pool(
             self._engine.nodes(),
-            (slot for borrower in borrowers for slot in borrower.kept + borrower.blocked),
+            (slot for nested in runs for slot in nested.kept + nested.blocked),
         )
-        if any(pool.place(request) for borrower in borrowers for request in borrower.wanted.values()):
+        if any(pool.place(request) for nested in runs for request in nested.wanted.values()):
             return None
-        return max((borrower.gang for borrower in borrowers), key=lambda gang: gang.job.index)
+        return max((nested.gang for nested in runs), key=lambda gang: gang.job.index)
