@@ -20,6 +20,8 @@ def open_storage(path: str | os.PathLike[str], filesystem: Any = None) -> Storag
     Creates nothing and makes no request.
     """
     text = os.fspath(path)
+    if isinstance(filesystem, Storage):  # How a simulation brings its own.
+        return filesystem._at(text)
     if filesystem is not None:
         from trialhead._storage.filesystems import storage_on
 
