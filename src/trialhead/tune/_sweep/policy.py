@@ -106,7 +106,10 @@ class TunePolicy:
 
     def observe(self, event: ev.Event) -> cmd.Commands:
         if isinstance(event, ev.JobSubmitted) and self._plugins.arriving is None:  # An earlier driver's.
-            self._stored_requests[event.job] = event.request
+            last = next(reversed(self._stored_requests.values()), event.request)
+            self._stored_requests[event.job] = (
+                last if last == event.request else event.request
+            )  # To share it.
             self._take_folder(event.folder, event.job)
         yield from self._plugins.observe(event)
         match event:
