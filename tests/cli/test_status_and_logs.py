@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.scripted_run import RESUME_CALL, ScriptedRun, failure_of
 from trialhead._cli import main
-from trialhead._exporters import FileViews
+from trialhead._exporters import Exporter
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def command(capsys):
 def run(tmp_path):
     """Live: one trial finished, one failed, two hold both CPUs, and one waits."""
     run = ScriptedRun(tmp_path, "loss")
-    views = FileViews(run.view, [], None)
+    views = Exporter(run.view, [], None)
     finished = run.trial({"ratio": Fraction(1, 3)}, {"loss": 0.25})
     views.output(finished, 0, "stdout", b"first\n\x1b[2Jsecond\n")
     run.fail(run.start(run.submit()), failure_of(ValueError("bad shard")))
@@ -81,7 +81,7 @@ def test_logs_shows_output_and_tracebacks(run, tmp_path, command):
 
 def test_a_training_run_shows_its_reports_and_each_ranks_output(tmp_path, command):
     run = ScriptedRun(tmp_path, kind="train")
-    job, views = run.start(run.submit(ranks=2)), FileViews(run.view, [], None)
+    job, views = run.start(run.submit(ranks=2)), Exporter(run.view, [], None)
     run.report(job, {"loss": 0.125})
     views.output(job, 1, "stderr", b"hello\n")
     run.finish(job)

@@ -53,6 +53,7 @@ def test_results_callbacks_and_tensorboard_get_them_and_tables_name_their_files(
     assert isinstance(untrusted["blob"], Opaque) and len(trusted["blob"].data) == 3_000_000
     histogram = tensorboard_events(result.path).Histograms("ray/tune/image")[0].histogram_value
     assert (histogram.max, histogram.sum, sum(histogram.bucket)) == (image.max(), image.sum(), image.size)
+    assert tensorboard_events(result.path).Histograms("ray/tune/list")[0].histogram_value.sum == 600
     [row], [cells] = json_rows(result.path), csv_rows(result.path)
     what, file = row["image"].strip("<>").split(" in ")
     assert (what, cells["image"], row["short"]) == (
@@ -115,7 +116,7 @@ def test_a_report_is_not_stored_without_its_array(tmp_path):
     journal.flush()
     Path(tmp_path, "_trialhead", "objects").touch()
     metrics, files = capture_metrics({"image": numpy.ones(5000)})
-    objects.add_pickle(*files.popitem())
+    objects.add_file(*files.popitem())
     journal.append(ev.Reported(1.0, "j", 1, metrics, 0.1, 0.1))
     for act in (journal.flush, journal.close):
         with pytest.raises(StorageError, match="objects"):

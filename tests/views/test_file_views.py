@@ -3,6 +3,7 @@ import math
 import pickle
 import shutil
 import tempfile
+import tracemalloc
 from fractions import Fraction
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import csv_rows, json_rows, scalars, tensorboard_events, written
-from trialhead._exporters import FORMATS, FileViews, mirror
+from trialhead._exporters import FORMATS, Exporter, exporter, mirror
 from trialhead._history import logs
 from trialhead._journal.objects import Objects
 from trialhead._storage import open_storage
@@ -20,14 +21,14 @@ from trialhead._storage import open_storage
 
 def watched(where, formats=FORMATS, log_to_file=None, **settings):
     run = ScriptedRun(where, journal=False, **settings)
-    run.observers.append(FileViews(run.view, formats, log_to_file))
+    run.observers.append(Exporter(run.view, formats, log_to_file))
     return run, run.observers[0]
 
 
 def restore(run, log_to_file=None):
     run.view.objects = Objects(run.view.storage)
     run.start_driver()
-    run.observers[:] = [FileViews(run.view, FORMATS, log_to_file)]
+    run.observers[:] = [Exporter(run.view, FORMATS, log_to_file)]
     return run.observers[0]
 
 
@@ -209,3 +210,31 @@ def test_a_restore_adds_to_remote_files_and_leaves_finished_ones_alone(tmp_path,
     assert logs.read_log(run.view, job, 0) == (folder / "log").read_bytes() == b"before\nafter\n"
     assert scalars(tensorboard_events(folder), "a") == [(1, 1), (2, 2)]
     assert untouched.stat().st_mtime_ns == stamp
+
+
+def test_a_restore_writes_many_rows_with_a_large_config_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "OLD_ROWS_PER_BATCH", 70)
+    run = ScriptedRun(tmp_path, journal=False)
+    jobs = [run.start(run.submit({"text": "x" * 100_000})) for _ in range(2)]
+    for step in range(150):
+        for job in jobs:
+            run.report(job, {"step": step, f"late{step // 100}": 1}, checkpoint=step == 99)
+    run.fail(jobs[0], failure_of(OSError()), retry=True)
+    views = restore(run)
+    tracemalloc.start()
+    try:
+        written(views)
+        run.report(run.start(jobs[0]), {"step": -1})  # It drops rows while the old ones are being written.
+        run.report(jobs[1], {"step": 150})
+        views.close()
+        assert tracemalloc.get_traced_memory()[1] < 6e6  # Of 25 MB.
+    finally:
+        tracemalloc.stop()
+    for job, steps in zip(jobs, ([*range(100), -1], list(range(151))), strict=True):
+        folder = run.view.path_of(job)
+        assert (
+            [row["step"] for row in json_rows(folder)]
+            == [int(row["step"]) for row in csv_rows(folder)]
+            == steps
+        )
+        assert [value for _, value in scalars(tensorboard_events(folder), "step")] == steps

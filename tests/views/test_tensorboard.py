@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.views.reading import scalars, tensorboard_events, written
-from trialhead._exporters import FileViews
+from trialhead._exporters import Exporter
 from trialhead._exporters.tfrecord import record
 
 
@@ -23,7 +23,7 @@ def test_a_record_is_framed_as_tensorboard_frames_it(payload):
 @pytest.fixture
 def run(tmp_path):
     run = ScriptedRun(tmp_path, journal=False)
-    run.observers.append(FileViews(run.view, ["tensorboard"], None))
+    run.observers.append(Exporter(run.view, ["tensorboard"], None))
     return run
 
 

@@ -7,14 +7,14 @@ import contextlib
 from trialhead._core.state import Job
 from trialhead._driver.run import Run
 from trialhead._engines.protocol import Stream
-from trialhead._exporters import FileViews
+from trialhead._exporters import Exporter
 from trialhead._model import events as ev
 from trialhead._model.messages import Prompt
 from trialhead._present.progress import Progress
 
 
 class Console:
-    def __init__(self, run: Run, views: FileViews, progress: Progress, echo: bool) -> None:
+    def __init__(self, run: Run, views: Exporter, progress: Progress, echo: bool) -> None:
         self._run, self._views, self._progress, self._echo = run, views, progress, echo
         self._suspended = contextlib.ExitStack()
         self._debugged: str | None = None

@@ -127,7 +127,7 @@ class Executor:
         if gang.attempt.is_cut_short:
             return message
         for digest, pickled in (message.pickles or {}).items():
-            self._run.objects.add_pickle(digest, pickled)
+            self._run.objects.add_file(digest, pickled)
         if failure := message.failure or (message.returned and failures.refusal_of(message.returned)):
             return replace(message, failure=failure)
         self._workers.learn(message.imported)
@@ -230,7 +230,7 @@ class Executor:
     def _record(self, gang: Gang, effect: fx.Record) -> st.Decided | st.Refused:
         for pickles in effect.pickles:
             for digest, pickled in pickles.items():
-                self._run.objects.add_pickle(digest, pickled)
+                self._run.objects.add_file(digest, pickled)
         if effect.report is not None:
             try:
                 self._run.record(effect.report)

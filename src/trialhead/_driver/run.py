@@ -14,7 +14,7 @@ from trialhead._driver.gang import Gang
 from trialhead._driver.nested import NestedRuns
 from trialhead._driver.workers import Workers
 from trialhead._engines.protocol import Engine
-from trialhead._exporters import FileViews
+from trialhead._exporters import Exporter
 from trialhead._history import History
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
@@ -38,7 +38,7 @@ class World(NamedTuple):
     clock: Callable[[], float] = time.time
     journal: Callable[[Storage], JournalWriter] = JournalWriter
     background: Callable[[Reactor, str], Background] = Background
-    exporter: Callable[..., FileViews] = FileViews
+    exporter: Callable[..., Exporter] = Exporter
 
 
 class RecordRefusedError(ValueError):

@@ -1,5 +1,5 @@
 """The files that other tools read: views of the journal, written in batches off the loop."""
 
-from trialhead._exporters.file_views import FORMATS, FileViews
+from trialhead._exporters.exporter import FORMATS, Exporter
 
-__all__ = ["FORMATS", "FileViews"]
+__all__ = ["FORMATS", "Exporter"]

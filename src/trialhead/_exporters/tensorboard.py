@@ -9,6 +9,7 @@ import functools
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trialhead._exporters.files import append_to, has_contents, write_to
@@ -91,13 +92,17 @@ class EventFile:
         """Its numbers, as NumPy arrays and flat lists."""
         if isinstance(value, Opaque):
             value = self._objects.numbers_of(value)
+            if isinstance(value, (list, tuple)):
+                import numpy
+
+                with suppress(ValueError):  # Its lists differ in length.
+                    value = numpy.asarray(value, float)
         if isinstance(value, (list, tuple)):
-            if value and {float, int, bool}.issuperset(map(type, value)):
-                yield value
-            else:
-                for item in value:
-                    yield from self._arrays_in(item)
-        elif isinstance(value, (int, float)) or is_numeric_array(value):
+            if numbers := [item for item in value if isinstance(item, (int, float))]:
+                yield numbers
+            for item in value if len(numbers) < len(value) else ():
+                yield from self._arrays_in(item)
+        elif is_numeric_array(value):
             yield value
         elif isinstance(value, Array):
             yield value.to_numpy()

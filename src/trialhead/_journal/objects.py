@@ -95,7 +95,7 @@ class Objects:
         digest = digest_of(pickled) if pickled is not None else f"unpicklable-{id(value):x}"
         self._by_digest[digest] = value
         if pickled is not None and len(pickled) <= MAX_PICKLE_BYTES:
-            self.add_pickle(digest, pickled)
+            self.add_file(digest, pickled)
         opaque = Opaque(self.secrets.redact(short_repr(value)), place, digest)
         self._by_identity[id(value)] = (value, opaque)
         return opaque
@@ -105,7 +105,7 @@ class Objects:
         self._by_place[place] = value
         return Opaque(redacted, place)
 
-    def add_pickle(self, digest: str, data: bytes) -> None:
+    def add_file(self, digest: str, data: bytes) -> None:
         """Takes the file of an opaque value, ahead of the event that names it."""
         self._unsaved[digest] = data
 

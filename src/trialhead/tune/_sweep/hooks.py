@@ -85,7 +85,7 @@ class Hooks:
                 saved = {"state": capture(state)}
                 if saved != self._run.state.plugins.get(self._key(index)):
                     for digest, pickled in capture.pickles.items():
-                        self._run.objects.add_pickle(digest, pickled)
+                        self._run.objects.add_file(digest, pickled)
                     yield cmd.SaveState(self._key(index), saved)
 
     def _note(self, severity: Any, kind: str, message: str, **facts: Any) -> None:

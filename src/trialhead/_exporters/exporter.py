@@ -27,7 +27,7 @@ _Output = dict[str, list[bytes]]
 _Batch = tuple[list[tuple[JobFiles, Change]], _Output, _Output]
 
 
-class FileViews:
+class Exporter:
     """Keeps the files in each job's folder in line with the run's state.
 
     `log_to_file` names the files in that folder which get the job's stdout and stderr.
