@@ -113,7 +113,7 @@ def population(folder, draw):
     return sweep(folder, trainable, space, metric="reward", mode="max", scheduler=scheduler, **settings)
 
 
-def with_a_mishap(folder, draw):
+def with_a_failure(folder, draw):
     """One trial diverges, and another needs its retry."""
     space, flaw = problem(draw)
 
@@ -155,7 +155,7 @@ def training(folder, draw):
 
 SHAPES = (
     *(one_step, stopped_early, training, one_step, stopped_early, grid, guided, one_step, stopped_early),
-    *(population, one_step, stopped_early, with_a_mishap, without_a_metric),
+    *(population, one_step, stopped_early, with_a_failure, without_a_metric),
 )
 
 

@@ -128,11 +128,6 @@ def secrecy_at(path: Iterable[Any]) -> Secrecy:
     return functools.reduce(lambda around, key: secrecy_of(key, around), path, Secrecy.NONE)
 
 
-def is_secret_key(name: str) -> bool:
-    """Whether a value under this name may be secret. Words count whole: `max_tokens` is none."""
-    return _secrecy_of_name(name) is not Secrecy.NONE
-
-
 def _is_secret(value: Any, secrecy: Secrecy) -> bool:
     if secrecy is Secrecy.NONE or value is None or isinstance(value, (bool, os.PathLike, Array)):
         return False

@@ -24,7 +24,7 @@ class Framework(NamedTuple):
     lazy_modules: tuple[str, ...] = ()  # Imported on first use, which would cost each trial most of a second.
 
 
-# By module.
+# By the name of the library's module.
 FRAMEWORKS = {
     "numpy": Framework(has_native_pools=True, lazy_modules=("numpy.random",)),
     "numpy.random": Framework(
