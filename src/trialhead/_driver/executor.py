@@ -74,10 +74,11 @@ class Executor:
 
     def on_message(self, worker: int, call_id: int, message: Any) -> None:
         gang, rank = self._ranks[worker]
+        if type(message) is m.Arrive:
+            self.feed(gang, st.Received(rank, call_id, message))
+            return
         run, job = self._run, gang.job
         match message:
-            case m.Arrive():
-                self.feed(gang, st.Received(rank, call_id, message))
             case m.Ready():
                 self._launches.nodes_that_see_storage.add(gang.attempt.nodes[rank])
                 self.feed(gang, st.Received(rank, call_id, message))
@@ -155,8 +156,9 @@ class Executor:
 
     def feed(self, gang: Gang, stimulus: st.Stimulus | None) -> None:
         """Steps the attempt, and again with each effect's outcome, until one has none."""
+        wall, steady = self._run.now, self._run.reactor.now
         while stimulus is not None:
-            output = step(gang.attempt, stimulus, Now(self._run.now(), self._run.reactor.now()))
+            output = step(gang.attempt, stimulus, Now(wall(), steady()))
             if self._is_logged and (output or not isinstance(stimulus, st.Tick)):
                 self._log(gang.job.id, stimulus, "leaves it", gang.attempt.phase.name, "and gives", output)
             stimulus = None
@@ -169,12 +171,13 @@ class Executor:
 
     def _perform(self, gang: Gang, effect: fx.Effect | ev.Event | m.Note) -> st.Stimulus | None:
         run, job = self._run, gang.job
+        if type(effect) is fx.Record:  # These two are a report's, and `match` is slower.
+            return self._record(gang, effect)
+        if type(effect) is fx.Answer and effect.once_flushed:
+            when = run.when_durable if run.objects.is_backlogged else run.when_flushed
+            when(partial(self._answer, gang, effect.calls, effect.message))
+            return None
         match effect:
-            case fx.Record():
-                return self._record(gang, effect)
-            case fx.Answer() if effect.once_flushed:
-                when = run.when_durable if run.objects.is_backlogged else run.when_flushed
-                when(partial(self._answer, gang, effect.calls, effect.message))
             case fx.Answer(calls, message):
                 self._answer(gang, calls, message)
             case ev.Event():

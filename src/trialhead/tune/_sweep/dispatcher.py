@@ -116,7 +116,7 @@ class PluginDispatcher:
     def _is_searching(self) -> bool:
         return self._source.searcher is not None or type(self._scheduler) is not FIFOScheduler
 
-    def _needs_no_decision(self, job: Job) -> bool:
+    def needs_no_decision(self, job: Job) -> bool:
         """Building the result is a quarter of a report's cost, and by default no one would look at it."""
         settings, report = self._settings, job.last_row.report
         if (
@@ -135,8 +135,6 @@ class PluginDispatcher:
         return all(type(metrics.get(metric)) in (float, int) for metric in self._required)
 
     def _on_result(self, job: Job) -> cmd.Commands:
-        if self._needs_no_decision(job):
-            return
         settings, controller = self._settings, self._controller
         trial = controller.trials.of(job)
         resume_from = job.resume_from

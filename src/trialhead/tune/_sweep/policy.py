@@ -105,6 +105,11 @@ class TunePolicy:
         yield from self._warn_if_all_alike()
 
     def observe(self, event: ev.Event) -> cmd.Commands:
+        if type(event) is ev.Reported and self._plugins.needs_no_decision(self._state.jobs[event.job]):
+            return ()
+        return self._decide(event)
+
+    def _decide(self, event: ev.Event) -> cmd.Commands:
         if isinstance(event, ev.JobSubmitted) and self._plugins.arriving is None:  # An earlier driver's.
             last = next(reversed(self._stored_requests.values()), event.request)
             self._stored_requests[event.job] = (
