@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from trialhead._core.rows import metric_of
@@ -88,12 +88,12 @@ def entry_of(run: Records, job: Job, objective: Objective, scope: str = "last") 
     return Entry(job.id, job.index, job.status, key, score(run, job, objective, scope))
 
 
-def standings_of(spec: RunSpec, repeats: Iterable[Entry], finite_only: bool = True) -> list[Standing]:
+def _standings_of(spec: RunSpec, repeats: Iterable[Entry], finite_only: bool) -> list[Standing]:
     """For the jobs of one config. A failed repeat doesn't move the others' mean."""
     ranks = [(entry, *_rank(entry.score)) for entry in repeats]
     if not finite_only:
         ranks = [(entry, FINITE if kind == INFINITE else kind, value) for entry, kind, value in ranks]
-    standings = []
+    found = []
     for did_not_fail in {entry.status != "ERROR" for entry, _, _ in ranks}:
         peers = [it for it in ranks if (it[0].status != "ERROR") == did_not_fail]
         values = [value for _, kind, value in peers if kind == FINITE]
@@ -101,14 +101,22 @@ def standings_of(spec: RunSpec, repeats: Iterable[Entry], finite_only: bool = Tr
         pooled = _rank(_mean(values))[1] if values else 0.0
         for it, kind, value in peers:
             mean, count = (pooled, len(values)) if kind == FINITE else (value, 1)
-            standings.append(Standing(kind, did_not_fail, is_settled, mean, value, -it.number, it.job, count))
-    return standings
+            found.append(Standing(kind, did_not_fail, is_settled, mean, value, -it.number, it.job, count))
+    return found
 
 
-def ranked(spec: RunSpec, entries: Iterable[Entry], finite_only: bool = True) -> list[Standing]:
-    """All of them, best first. Without `finite_only`, infinity counts as a number like any other."""
+def standings(spec: RunSpec, entries: Iterable[Entry], finite_only: bool = True) -> Iterator[Standing]:
+    """In no order. Without `finite_only`, infinity counts as a number like any other."""
     configs: dict[str, list[Entry]] = {}
     for entry in entries:
-        configs.setdefault(entry.config_key or entry.job, []).append(entry)
-    standings = (it for repeats in configs.values() for it in standings_of(spec, repeats, finite_only))
-    return sorted(standings, reverse=True)
+        if entry.config_key is None:
+            yield from _standings_of(spec, [entry], finite_only)
+        else:
+            configs.setdefault(entry.config_key, []).append(entry)
+    for repeats in configs.values():
+        yield from _standings_of(spec, repeats, finite_only)
+
+
+def ranked(spec: RunSpec, entries: Iterable[Entry]) -> list[Standing]:
+    """Best first."""
+    return sorted(standings(spec, entries), reverse=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trialhead._core.rows import metric_of, result_of
-from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, rank_of, ranked
+from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, rank_of, standings
 from trialhead._core.state import Job, Row
 from trialhead._history.catalog import JobList
 from trialhead._history.history import History
@@ -46,10 +46,8 @@ def entries_of(
 def best_job(
     run: History, jobs: Iterable[Job], objective: Objective, scope: str = "last", finite_only: bool = True
 ) -> Job | None:
-    standings = ranked(run.spec, entries_of(run, jobs, objective, scope), finite_only)
-    if standings and standings[0].kind >= (FINITE if finite_only else NAN):
-        return run.every_job[standings[0].job]
-    return None
+    best = max(standings(run.spec, entries_of(run, jobs, objective, scope), finite_only), default=None)
+    return run.every_job[best.job] if best and best.kind >= (FINITE if finite_only else NAN) else None
 
 
 def best_row(run: History, job: Job, objective: Objective) -> Row | None:

@@ -59,7 +59,7 @@ def _all_alike(run: History, jobs: list[Job], result: str) -> Finding:
         fix = "Check that this metric is computed from the trained model, or optimise one that differs."
     else:
         evidence.append("No other reported number differs either, so the config may never reach the model.")
-        reads = listing([_lookup(run, jobs[0], key) for key in keys]) or "its config"
+        reads = listing([_lookup(run, jobs[0], key) for key in keys[: w.MAX_NAMED]], total=len(keys)) or "its config"
         fix = f"Check that the trainable uses {reads}, and that no default or constant takes its place."
     return Finding(
         CODE,
