@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -117,3 +118,13 @@ def _plain(value: Any) -> Any:
     from trialhead._model.values import Array
 
     return _plain(value.items) if isinstance(value, Array) else repr(value)
+
+
+def write_output(path: str, content: bytes) -> None:
+    try:
+        with open(os.path.expanduser(path), "wb") as file:
+            file.write(content)
+    except OSError as error:
+        raise BadInputError(
+            f"Could not write {path!r}: {error.strerror}. Give -o a file in a local folder that exists."
+        ) from error

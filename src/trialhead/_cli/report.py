@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trialhead._cli.common import BadInputError, RunArgument, complain
-from trialhead._cli.output_file import write_output
+from trialhead._cli.common import BadInputError, RunArgument, complain, write_output
 
 
 def report(

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trialhead._cli.common import RunArgument, complain, read_run
-from trialhead._cli.output_file import write_output
+from trialhead._cli.common import RunArgument, complain, read_run, write_output
 
 
 def timeline(

@@ -73,13 +73,14 @@ class History(Archive):
         self._journal = None
 
     def _save_snapshot(self) -> None:
+        if not (self._journal and self._journal.history().is_read and (root := self.storage.local_root)):
+            return  # During a restore's replay, it stays due.
         live_work = len(self.state.jobs) + len(self.state.checkpoints)  # Each snapshot writes it again.
         self._snapshot_due = self.events + max(SNAPSHOT_EVERY, 10 * live_work)
-        if self._journal and self._journal.history().is_read and (root := self.storage.local_root):
-            positions: list[Position] = []
-            self._journal.tell_position(positions.append)  # On a disk, at once.
-            if positions and positions[0].records == self.events:
-                snapshot.save(self, root, positions[0])
+        positions: list[Position] = []
+        self._journal.tell_position(positions.append)  # On a disk, at once.
+        if positions and positions[0].records == self.events:
+            snapshot.save(self, root, positions[0])
 
     @property
     def spec(self) -> RunSpec:

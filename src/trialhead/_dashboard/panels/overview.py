@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from trialhead._core.score import ranked
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, cell, finite, identity
 from trialhead._diagnose.trials import search_facts, thinned
+from trialhead._history.ranking import entries_of
 from trialhead._model.resources import describe, total
 from trialhead._present.tables import chosen_values, count_states, label_of, reported_values
 from trialhead._present.text import one_line, printable
@@ -87,12 +89,14 @@ def overview(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 def _progress(run: FollowedRun) -> dict[str, Any] | None:
     """Each trial's latest value in the order of submission, and the records among those that could win."""
-    if run.state.spec.objective is None:
+    if (objective := run.state.spec.objective) is None:
         return None
     pairs = ((job, finite(run.board.value_of(job))) for job in run.view.all_jobs)
     scored = [(job, value) for job, value in pairs if value is not None]
-    standings = {job.id: it for job, _ in scored if (it := run.board.standing_of(job))}
-    best = max(standings.values(), default=None)
+    standings = {
+        it.job: it for it in ranked(run.view.spec, entries_of(run.view, run.view.all_jobs, objective))
+    }
+    best = next(iter(standings.values()), None)
     records: list[tuple[Job, float]] = []
     for job, value in scored:
         it = standings[job.id]

@@ -59,7 +59,10 @@ def _all_alike(run: History, jobs: list[Job], result: str) -> Finding:
         fix = "Check that this metric is computed from the trained model, or optimise one that differs."
     else:
         evidence.append("No other reported number differs either, so the config may never reach the model.")
-        reads = listing([_lookup(run, jobs[0], key) for key in keys[: w.MAX_NAMED]], total=len(keys)) or "its config"
+        reads = (
+            listing([_lookup(run, jobs[0], key) for key in keys[: w.MAX_NAMED]], total=len(keys))
+            or "its config"
+        )
         fix = f"Check that the trainable uses {reads}, and that no default or constant takes its place."
     return Finding(
         CODE,
@@ -103,15 +106,16 @@ def _mostly_alike(run: History, jobs: list[Job], count: int, result: str, is_bes
 
 def _idle_keys(run: History, jobs: list[Job]) -> Iterator[Finding]:
     """Keys that changed nothing between trials that differ in nothing else."""
-    configs = [{key: repr(item) for key, item in chosen(run, job).items()} for job in jobs]
     outcomes = [outcome_of(run, job) for job in jobs]
+    if len(jobs) - len(set(outcomes)) < MIN_COMPARISONS:
+        return
+    configs = [{key: hash(repr((key, item))) for key, item in chosen(run, job).items()} for job in jobs]
     # Subtracting one key's hash from the sum of all gives a hash of the rest, without a pass over them.
-    sums = [sum(map(hash, map(repr, config.items()))) for config in configs]
+    sums = [sum(config.values()) for config in configs]
     for key in configs[0] if len(configs[0]) > 1 else ():
         peers: dict[int, list[int]] = {}
         for index, config in enumerate(configs):
-            own = hash(repr((key, config[key]))) if key in config else 0
-            peers.setdefault(sums[index] - own, []).append(index)
+            peers.setdefault(sums[index] - config.get(key, 0), []).append(index)
         compared = [{outcomes[index] for index in group} for group in peers.values() if len(group) > 1]
         if len(set().union(*compared)) >= MIN_COMPARISONS and all(len(results) == 1 for results in compared):
             yield Finding(

@@ -9,6 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -93,10 +94,13 @@ def _pressed_bounds(
     if _is_perfect(objective, scores):
         return
     uses = Counter(domain["key"] for domain in space)
-    axes = [axis for domain in space if uses[domain["key"]] == 1 and (axis := _axis(domain, configs))]
+    possible = (_axis(domain, configs) for domain in space if uses[domain["key"]] == 1)
+    axes = list(islice(filter(None, possible), MAX_TERMS))
+    if not axes or 2 * len(axes) >= MAX_TERMS:
+        return
     columns = [[place**power for place in axis.places] for axis in axes for power in (1, 2)]
     columns += [*_categories(configs, {axis.key for axis in axes}), [1.0] * len(trials)]
-    if not axes or len(columns) > min(MAX_TERMS, len(trials) - MIN_SPARE_TRIALS):
+    if len(columns) > min(MAX_TERMS, len(trials) - MIN_SPARE_TRIALS):
         return
     # Ranks cope with a few wild scores. The scores themselves place an optimum better, where they are tame.
     scale = max(map(abs, scores)) or 1.0

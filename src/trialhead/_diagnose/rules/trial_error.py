@@ -10,7 +10,7 @@ from trialhead._diagnose import wording as w
 from trialhead._diagnose.contrast import shared_trait
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import completed, failed, ids, jobs_of
+from trialhead._diagnose.trials import completed, failed, ids, jobs_of, thinned
 from trialhead._history.catalog import Failed, by_cause
 from trialhead._history.errors import type_names
 from trialhead._history.history import History
@@ -126,7 +126,7 @@ def _known_fix(run: History, failure: Failure, evidence: list[str]) -> str:
         )
         return "Use that absolute path, or keep trials in the launch folder:\nexport RAY_CHDIR_TO_TRIAL_DIR=0"
     if limit := failure.facts.get("trial_timeout_s"):
-        finished = [it.attempts[-1] for it in completed(run) if not it.attempts[-1].failure]
+        finished = [it.attempts[-1] for it in thinned(completed(run)) if not it.attempts[-1].failure]
         if took := [it.ended_at - it.started_at for it in finished if it.ended_at]:
             evidence.append(
                 f"The slowest of the {len(took):,} that finished took {format_duration(max(took))}."

@@ -6,7 +6,6 @@ import contextlib
 import os
 import shutil
 from collections.abc import Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from trialhead._present.progress.frame import Frame
@@ -22,18 +21,16 @@ LIVE_AFTER_S = 0.4  # A run that is over sooner never pays for importing rich.
 MAX_ROWS = 14
 _BAR_WIDTH = 28
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-# Each look, as a rich style and as the code that draws it without rich.
+# The ANSI code of each look. Text is painted with these, and rich only keeps the table in place.
 _LOOKS = {
-    "title": ("bold", "1"),
-    "best": ("bold green", "1;32"),
-    "running": ("cyan", "36"),
-    "paused": ("yellow", "33"),
-    "warning": ("yellow", "33"),
-    "failed": ("red", "31"),
-    "error": ("red", "31"),
-    "stopped": ("dim", "2"),
-    "waiting": ("dim", "2"),
-    "aside": ("dim", "2"),
+    "title": "1",
+    "best": "1;32",
+    "good": "32",
+    "running": "36",
+    "faint": "90",
+    **dict.fromkeys(("paused", "warning"), "33"),
+    **dict.fromkeys(("failed", "error"), "31"),
+    **dict.fromkeys(("stopped", "waiting", "aside"), "2"),
 }
 _FACT_LOOKS = {
     "Best": "best",
@@ -47,23 +44,22 @@ _FACT_LOOKS = {
 def paint(text: str, look: str) -> str:
     if look not in _LOOKS or os.environ.get("NO_COLOR"):
         return text
-    return f"\x1b[{_LOOKS[look][1]}m{text}\x1b[0m"
+    return f"\x1b[{_LOOKS[look]}m{text}\x1b[0m"
 
 
-def table_lines(table: Table, width: int) -> list[tuple[str, str]]:
-    """Each line with its look."""
+def _table_lines(table: Table | None, width: int) -> list[str]:
+    """With an empty line after them."""
+    if table is None:
+        return []
     header, *rows = table.within(width - 1).lines()
-    return [
-        (header, "title"),
-        *zip(rows, table.looks, strict=True),
-        *((n, "aside") for n in hidden_note(table)),
-    ]
+    notes = (paint(note, "aside") for note in hidden_note(table))
+    return [paint(header, "title"), *map(paint, rows, table.looks), *notes, ""]
 
 
 class TerminalScreen(Screen):
     def __init__(self) -> None:
         self._live: Live | None = None
-        self._unsaid: list[tuple[str, Tone]] = []  # Each print redraws the table, so they wait for a refresh.
+        self._unsaid: list[str] = []  # Each print redraws the table, so they wait for a refresh.
         self._frames = 0
         self._stderr_is_terminal = is_terminal(stderr=True)
 
@@ -73,7 +69,7 @@ class TerminalScreen(Screen):
         elif self._live is None:
             write(paint(text, tone) + "\n", stderr)
         else:
-            self._unsaid.append((text, tone))
+            self._unsaid.append(paint(text, tone) + "\n")
 
     def refresh(self, elapsed_s: float, make_frame: MakeFrame) -> None:
         if elapsed_s < LIVE_AFTER_S:
@@ -95,9 +91,7 @@ class TerminalScreen(Screen):
                     live.stop()
 
     def conclude(self, title: str, table: Table | None, facts: Sequence[Fact]) -> None:
-        lines = [paint(title, "title")]
-        if table is not None:
-            lines += [paint(*line) for line in table_lines(table, shutil.get_terminal_size().columns)] + [""]
+        lines = [paint(title, "title"), *_table_lines(table, shutil.get_terminal_size().columns)]
         for label, text in fact_lines(list(facts)):
             lines.append(paint(label, "aside") + paint(text, _FACT_LOOKS.get(label.strip(), "plain")))
         write("\n".join(lines) + "\n")
@@ -116,39 +110,28 @@ class TerminalScreen(Screen):
 
     def _say_unsaid(self, live: Live) -> bool:
         from rich.segment import Segment, Segments
-        from rich.style import Style
 
         unsaid, self._unsaid = self._unsaid, []
-        segments = [
-            Segment("".join(text + "\n" for text, _ in run), Style.parse(_style(tone) or "none"))
-            for tone, run in groupby(unsaid, key=lambda said: said[1])
-        ]
-        if segments:
-            live.console.print(Segments(segments), end="")
-        return bool(segments)
+        if unsaid:
+            live.console.print(Segments([Segment("".join(unsaid))]), end="")
+        return bool(unsaid)
 
     def _draw(self, frame: Frame, width: int) -> Text:
         from rich.text import Text
 
         self._frames += 1
         unicode = self._live is not None and not self._live.console.options.ascii_only
-        lines = [Text()]
-        if frame.table is not None:
-            lines += [Text(line, _style(look)) for line, look in table_lines(frame.table, width)] + [Text()]
-        status = Text(_SPINNER[self._frames % len(_SPINNER)] + " " if unicode else "", "cyan")
+        status = paint(_SPINNER[self._frames % len(_SPINNER)] + " ", "running") if unicode else ""
         if frame.done is not None:
             size = max(8, min(_BAR_WIDTH, width - 64))
-            filled = int(frame.done * size)
-            status.append(("━" if unicode else "#") * filled, "green")
-            status.append(("─" if unicode else "-") * (size - filled) + " ", "bright_black")
-        lines.append(Text.assemble(status, (frame.counts, "bold"), ("  " + frame.clock, "dim")))
+            filled, (full, empty) = int(frame.done * size), ("━", "─") if unicode else ("#", "-")
+            status += paint(full * filled, "good") + paint(empty * (size - filled) + " ", "faint")
+        lines = ["", *_table_lines(frame.table, width)]
+        lines.append(f"{status}{paint(frame.counts, 'title')}  {paint(frame.clock, 'aside')}")
         lines += [
-            Text(text, style) for text, style in ((frame.best, "green"), (frame.waiting, "yellow")) if text
+            paint(text, look) for text, look in ((frame.best, "good"), (frame.waiting, "warning")) if text
         ]
-        for line in lines:
-            line.truncate(width - 1, overflow="ellipsis" if unicode else "crop")
-        return Text("\n").join(lines)
-
-
-def _style(look: str) -> str:
-    return _LOOKS[look][0] if look in _LOOKS else ""
+        texts = list(map(Text.from_ansi, lines))
+        for text in texts:
+            text.truncate(width - 1, overflow="ellipsis" if unicode else "crop")
+        return Text("\n").join(texts)

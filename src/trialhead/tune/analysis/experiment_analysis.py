@@ -86,6 +86,10 @@ class ExperimentAnalysis:
             indexes = [self._index_of(trial) for trial in self.trials]
         return ResultGrid._of(self._run, indexes, self.default_metric, self.default_mode)
 
+    def _empty_grid(self) -> ResultGrid:
+        """For questions that don't depend on the trials."""
+        return ResultGrid._of(self._run, (), self.default_metric, self.default_mode)
+
     def _index_of(self, trial: Trial) -> int:
         if (index := self._run.catalog.index_of.get(trial.trial_id)) is None:
             raise ValueError(f"{trial} is not a trial of {self._run.address}. Leave it out of `trials`.")
@@ -104,7 +108,7 @@ class ExperimentAnalysis:
     @property
     def experiment_path(self) -> str:
         """The run's folder."""
-        return self._grid().experiment_path
+        return self._empty_grid().experiment_path
 
     @property
     def best_trial(self) -> Trial | None:
@@ -201,7 +205,7 @@ class ExperimentAnalysis:
             metric: What to rank by. By default, `default_metric`.
             mode: "min" or "max". By default, `default_mode`.
         """
-        objective = self._grid()._objective(metric or self.default_metric or "training_iteration", mode)
+        objective = self._empty_grid()._objective(metric or self.default_metric or "training_iteration", mode)
         try:
             return self._result_of(trial).get_best_checkpoint(objective.metric, objective.mode)
         except RuntimeError:
