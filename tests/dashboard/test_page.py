@@ -159,8 +159,10 @@ def test_markup_in_a_run_stays_text(page, serve, command, hostile, tmp_path, how
     point = page.locator(".plot").first.locator(".point").last
     point.scroll_into_view_if_needed()
     point.hover(force=True)
-    expect(page.locator(".hovertext")).to_contain_text(f"<b>0</b><img src=x>{MARKUP} 0")
+    expect(page.locator(".hovertext")).to_contain_text(f"<b>1</b><img src=x>{MARKUP} 1")
     point.click(force=True)
+    page.wait_for_url("**trial=abc_00001*")
+    page.goto(page.url.replace("abc_00001", "abc_00000"))
     expect(page.locator("pre.failure")).to_contain_text(f"ValueError: {MARKUP}")
     assert page.evaluate("window.ran") is None
     if how == "report":

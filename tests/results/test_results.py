@@ -154,7 +154,7 @@ def test_a_run_without_its_driver_is_interrupted_and_nothing_runs(tmp_path):
     run.close(outcome=None)
     dead = open_run(tmp_path)
     assert (dead.outcome, dead.state.jobs[job.id].status, dead.state.live) == ("interrupted", "PENDING", {})
-    assert "killed" in str(Result._of(dead, dead.jobs()[0]).stop_reason)
+    assert "without recording why" in str(Result._of(dead, dead.jobs()[0]).stop_reason)
 
 
 def test_an_analysis_answers_as_rays_does(tmp_path):

@@ -15,8 +15,9 @@ pytestmark = pytest.mark.timeout(900)  # It imports every library that either si
 
 PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
 NEVER_CONSTRUCTED = ("TrainContext", "Trial", "ValidationFn")
-# The page names these. Only Ray's own controller passes those arguments by name.
+# The page names these: the default of checkpoint_score_order, and arguments that only Ray passes by name.
 OTHER_ARGUMENTS = {
+    *(f"{module}.CheckpointConfig" for module in ("air", "train", "tune")),
     "tune.schedulers.HyperBandForBOHB.choose_trial_to_run",
     "tune.search.BasicVariantGenerator.restore_from_dir",
     "tune.search.BasicVariantGenerator.save_to_dir",

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trialhead.rl._job import Job
+from trialhead.rl._job import PATIENCE_S, Job
 from trialhead.train.backend import BackendConfig
 from trialhead.train.torch.config import TorchConfig
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from trialhead._worker.session import Session
     from trialhead.rl._envs.pool import Pool
 
-# A rollout worker waits out whole updates and checkpoints. A dead rank is noticed by the runtime, at once.
-PATIENCE_S = 24 * 3600
 _CONTROL = TorchConfig(backend="gloo", timeout_s=PATIENCE_S)
 
 

@@ -8,8 +8,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from trialhead.rl._backend import PATIENCE_S
-from trialhead.rl._job import Job
+from trialhead.rl._job import PATIENCE_S, Job
 from trialhead.train._devices import get_device
 
 _T = TypeVar("_T")
