@@ -7,7 +7,7 @@ import math
 import signal
 from collections import deque
 
-from trialhead._driver.run import World
+from trialhead._driver.run import Environment
 from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Engine, Exit, MemoryReading
 from trialhead._journal import JournalWriter
@@ -42,10 +42,10 @@ class Simulation:
         self.promises = Promises(self)
         self.run = self.launcher = None  # The latest driver's.
 
-    def world(self, lifetime):
+    def environment(self, lifetime):
         """For a driver that is killed after so many events."""
         self.launcher = Launcher(self)
-        return World(
+        return Environment(
             engine=lambda: Engine("simulated", ExclusiveAllocator(NODES), self.launcher),
             reactor=lambda: Reactor(self),
             clock=lambda: 1.8e9 + self.time,

@@ -50,7 +50,7 @@ def saves(in_background=False):
     """The steps of a lone rank's report with a checkpoint, up to its upload."""
     return [
         (reports(1, in_background=in_background), [fx.BeginCheckpoint(7, None, False)]),
-        (st.CheckpointBegun(7, 0, "c"), [fx.Answer(CALL, m.Upload(0, "c", not in_background, False, 0))]),
+        (st.UploadMayBegin(7, 0, "c"), [fx.Answer(CALL, m.Upload(0, "c", not in_background, False, 0))]),
     ]
 
 
@@ -204,7 +204,11 @@ CASES = {
     ),
     "an attempt outlasts the workers of its nested run": (
         TRIAL,
-        [(st.NestedRun(True), []), (st.Exited(0, DIED), []), (st.NestedRun(False), [fx.AllGone()])],
+        [
+            (st.NestedRunChanged(True), []),
+            (st.Exited(0, DIED), []),
+            (st.NestedRunChanged(False), [fx.AllGone()]),
+        ],
         Phase.FAILING,
     ),
     "a redone report takes the place of those that it replaces": (

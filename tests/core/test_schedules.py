@@ -68,10 +68,12 @@ def a_sweep(rng, root, filesystem):
         ),
     )
 
-    def go_on(world):
-        fit_sweep(tune.Tuner.restore(f"{root}/run", trainable, storage_filesystem=filesystem)._sweep, world)
+    def go_on(environment):
+        fit_sweep(
+            tune.Tuner.restore(f"{root}/run", trainable, storage_filesystem=filesystem)._sweep, environment
+        )
 
-    return lambda world: fit_sweep(tuner._sweep, world), go_on
+    return lambda environment: fit_sweep(tuner._sweep, environment), go_on
 
 
 def a_training(rng, root, filesystem):
@@ -81,7 +83,7 @@ def a_training(rng, root, filesystem):
         *("run", root, filesystem, train.FailureConfig(rng.choice([3, -1]))),
         train.CheckpointConfig(rng.choice([None, 1]), *rng.choice([(), ("score",), ("score", "min")])),
     )
-    return (lambda world: fit_training(program, scaling, config, world=world),) * 2
+    return (lambda environment: fit_training(program, scaling, config, environment=environment),) * 2
 
 
 def check_journal(simulation):
@@ -140,7 +142,7 @@ def run_schedule(seed, root, filesystem):
     go, go_on = rng.choice([a_sweep, a_sweep, a_training])(rng, root, filesystem)
     for lifetime in (*(rng.randrange(80) for _ in range(rng.randrange(4))), 10**9):
         try:
-            go(simulation.world(lifetime))
+            go(simulation.environment(lifetime))
         except Killed:
             go = go_on
             continue

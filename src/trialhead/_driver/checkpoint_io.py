@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -31,27 +31,33 @@ _INCOMPLETE = Reason("incomplete", "it was incomplete: its upload never finished
 
 
 class _Folders:
-    """The paths of one job's present checkpoints, so that no question about a path walks them all."""
+    """The paths of some checkpoints, indexed so that no question about a path walks them all."""
 
-    def __init__(self, present: Iterable[StoredCheckpoint]) -> None:
+    def __init__(self, checkpoints: Iterable[StoredCheckpoint] = ()) -> None:
         self.at: dict[str, list[int]] = {}
-        self.below: Counter[str] = Counter()  # How many lie inside each folder.
-        for checkpoint in present:
+        self.below: dict[str, int] = {}  # How many lie inside each folder.
+        for checkpoint in checkpoints:
             self.add(checkpoint)
 
     def add(self, checkpoint: StoredCheckpoint) -> None:
         self.at.setdefault(checkpoint.path, []).append(checkpoint.id)
-        self.below.update(_parents(checkpoint.path))
+        for parent in _parents(checkpoint.path):
+            self.below[parent] = self.below.get(parent, 0) + 1
 
     def discard(self, checkpoint: StoredCheckpoint) -> None:
         if checkpoint.id in (here := self.at.get(checkpoint.path, [])):
             here.remove(checkpoint.id)
-            self.below.subtract(_parents(checkpoint.path))
             if not here:
                 del self.at[checkpoint.path]
+            for parent in _parents(checkpoint.path):
+                if left := self.below.pop(parent) - 1:
+                    self.below[parent] = left
+
+    def overlap(self, path: str) -> bool:
+        return path in self.at or self.nest_with(path)
 
     def nest_with(self, path: str) -> bool:
-        return self.below[path] > 0 or any(parent in self.at for parent in _parents(path))
+        return path in self.below or any(parent in self.at for parent in _parents(path))
 
 
 def _parents(path: str) -> Iterator[str]:
@@ -64,7 +70,7 @@ class Ledger:
         self._run, self._state = run, run.state
         self._jobs, self._checkpoints = run.view.every_job, run.view.every_checkpoint
         self._uploading: dict[int, StoredCheckpoint] = {}
-        self._removing: Counter[str] = Counter()
+        self._removing = _Folders()
         self._spent_traces: deque[str] = deque()  # Of removals whose outcome is recorded.
         self._damaged: dict[str, int] = {}  # By path.
         self._folders: dict[str, _Folders] = {}  # By job, while it runs or is pruned.
@@ -126,13 +132,13 @@ class Ledger:
             else:
                 go_on()
 
-        if any(retention.overlaps(path, other) for other in self._removing):
+        if self._removing.overlap(path):
             self.after_removals(make_room)  # A removal may find the folder damaged, and leave it.
         else:
             make_room()
 
     def after_removals(self, then: Callable[[], None]) -> None:
-        if self._removing:
+        if self._removing.at:
             self._run.background.submit(lambda: None, lambda _: then())
         else:
             then()
@@ -178,10 +184,9 @@ class Ledger:
             self._folders.pop(job.id, None)
             self._kept.pop(job.id, None)
 
-    def prune_owner_of(self, checkpoint: int | None) -> None:
+    def prune_owner_of(self, checkpoint: int) -> None:
         """Applies retention again, after this checkpoint's score or use has changed."""
-        if checkpoint is not None:
-            self.prune(self._jobs[self._checkpoints[checkpoint].job])
+        self.prune(self._jobs[self._checkpoints[checkpoint].job])
 
     def prune_finished(self) -> None:
         """Under a `Repeater`, keep_best_trials waits for the end of the search."""
@@ -196,8 +201,7 @@ class Ledger:
         self._run.record(ev.CheckpointDeleting(self._run.now(), checkpoint.id, reason, traced))
         job = self._jobs[checkpoint.job]
         (folders := self._folders_of(job)).discard(checkpoint)
-        shared = path in folders.at or folders.nest_with(path)
-        shared = shared or any(retention.overlaps(path, other.path) for other in self._uploading.values())
+        shared = folders.overlap(path) or _Folders(self._uploading.values()).overlap(path)
         shared = shared or (path in self._damaged and checkpoint.committed_at is None)
         if shared or (checkpoint.by_user and checkpoint.committed_at is None):
             self._run.record(ev.CheckpointDeleted(self._run.now(), checkpoint.id))
@@ -214,7 +218,7 @@ class Ledger:
                 return ev.CheckpointDeleted(self._run.now(), checkpoint.id, str(error))
 
         def report(outcome: ev.CheckpointDeleted | Fault) -> None:
-            self._removing -= Counter([path])
+            self._removing.discard(checkpoint)
             if isinstance(outcome, tuple):
                 self._lose(checkpoint, outcome)
                 return
@@ -228,7 +232,7 @@ class Ledger:
                 self._clear_trace(removal.trace_of(checkpoint))
 
         logger.info("Deleting %s: %s.", storage.uri_of(path), reason)
-        self._removing[path] += 1
+        self._removing.add(checkpoint)
         self._run.background.submit(remove, report)
 
     def ready_to_resume(self, job: Job) -> bool:
@@ -376,7 +380,7 @@ class Ledger:
             )
             self._run.note("warning", "folder-taken", message)
         elif not (
-            folders.below[path]
+            path in folders.below
             or any(self._checkpoints[number].validation == "pending" for number in folders.at.get(path, ()))
             or any(f"{c.path}/".startswith(f"{path}/") for c in self._uploading.values())
         ):

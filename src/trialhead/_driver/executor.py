@@ -198,7 +198,7 @@ class Executor:
                     job,
                     path,
                     by_user,
-                    lambda it: self.feed(gang, st.CheckpointBegun(call_id, it.id, it.path)),
+                    lambda it: self.feed(gang, st.UploadMayBegin(call_id, it.id, it.path)),
                 )
             case fx.SettleClaims(claims):
                 for call, settlement in rank_files.settle_claims(claims):

@@ -21,7 +21,7 @@ from trialhead._driver.admission import Admission
 from trialhead._driver.console import Console
 from trialhead._driver.executor import Executor
 from trialhead._driver.policy import Policy
-from trialhead._driver.run import Run, RunView, World
+from trialhead._driver.run import Environment, Run, RunView
 from trialhead._driver.signals import DriverSignals, discard_unread_output
 from trialhead._driver.workers import Workers
 from trialhead._history.reader import unwritten_events
@@ -70,13 +70,13 @@ class DriverConfig(Struct, frozen=True, kw_only=True):
 class Driver:
     """Use it as a context manager: `open`, then `load`, then `drive`."""
 
-    def __init__(self, world: World | None = None) -> None:
-        self._world = world = world or World()
+    def __init__(self, environment: Environment | None = None) -> None:
+        self._environment = environment = environment or Environment()
         self._cleanup = contextlib.ExitStack()
         self._settings = init.current_settings()
         check_variables(os.environ)
         check_variables(self._settings.env)
-        self._reactor = world.reactor()
+        self._reactor = environment.reactor()
         self._parent = session.current()
         if self._parent is None:
             warn_of_variables_without_effect()
@@ -87,7 +87,7 @@ class Driver:
     def __enter__(self) -> Driver:
         with self._cleanup as cleanup:
             cleanup.callback(self._reactor.close)
-            self.engine = self._world.engine()
+            self.engine = self._environment.engine()
             self._workers = Workers(self.engine, self._reactor)
             self.engine.open(self._reactor, self._workers)
             cleanup.callback(self.engine.close)
@@ -100,10 +100,10 @@ class Driver:
     def open(self, storage: Storage, objects: Objects) -> RunView:
         """Checks the storage and takes the lease."""
         self._probe_warnings = storage.probe()
-        journal = self._world.journal(storage)
+        journal = self._environment.journal(storage)
         self._cleanup.push(lambda failed, *_: _close(journal.close, quietly=failed is not None))
         journal.on_failure = lambda: self._reactor.call_soon(journal.flush)
-        self.run = Run(storage, objects, journal, self._workers, self._world)
+        self.run = Run(storage, objects, journal, self._workers, self._environment)
         self._cleanup.callback(self.run.background.close)
         return self.run
 
@@ -140,7 +140,7 @@ class Driver:
     def drive(self, policy: Policy, config: DriverConfig) -> None:
         run, self._policy = self.run, policy
         self._start(config)
-        views = self._world.exporter(run.view, config.formats, config.log_to_file, run.journal.is_held)
+        views = self._environment.exporter(run.view, config.formats, config.log_to_file, run.journal.is_held)
         progress = make_progress(run.view, config.verbose, config.table)
         console = Console(run, views, progress, self._settings.log_to_driver)
         signals = DriverSignals(self._reactor, enabled=self._parent is None)

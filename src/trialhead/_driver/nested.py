@@ -113,7 +113,7 @@ class NestedRuns:
         self._workers, self._engine, self._gangs, self._wake = workers, workers.engine, gangs, wake
         self._runs: dict[int, NestedRun] = {}  # By the worker that drives the nested run, oldest first.
 
-    def serve(self, gang: Gang, worker: int, call_id: int, call: EngineCall) -> st.NestedRun | None:
+    def serve(self, gang: Gang, worker: int, call_id: int, call: EngineCall) -> st.NestedRunChanged | None:
         answer: Any = None
         if call.method not in ("send", "signal"):
             self._wake()
@@ -130,7 +130,7 @@ class NestedRuns:
             answer = error
         if call_id:
             self._engine.send(worker, call_id, answer)
-        return st.NestedRun(is_open=True) if call.method == "open" else None
+        return st.NestedRunChanged(is_open=True) if call.method == "open" else None
 
     def _open(self, gang: Gang, worker: int) -> None:
         if gang.attempt.has_nested_run:
@@ -165,7 +165,7 @@ class NestedRuns:
             is_ending = nested.orphaned or nested.closing_call is not None
             if is_ending and not nested.children and self._close(nested):
                 del self._runs[nested.host]
-                yield nested.gang, st.NestedRun(is_open=False)
+                yield nested.gang, st.NestedRunChanged(is_open=False)
         for nested in self._runs.values():
             for key, request in list(nested.wanted.items()):
                 try:

@@ -30,7 +30,7 @@ from trialhead._storage import Storage
 _ROUTINE = frozenset((ev.Reported, ev.WorkerReady, ev.MemorySampled, ev.CheckpointBegun, ev.JobWaiting))
 
 
-class World(NamedTuple):
+class Environment(NamedTuple):
     """What makes each part of a driver that reaches outside it. A simulation passes its own."""
 
     engine: Callable[[], Engine] = lambda: init.create_engine()
@@ -48,12 +48,12 @@ class RecordRefusedError(ValueError):
 class RunView:
     """What a policy gets of the run. It changes the run only through commands."""
 
-    def __init__(self, view: History, workers: Workers, world: World) -> None:
+    def __init__(self, view: History, workers: Workers, environment: Environment) -> None:
         self.view, self.state, self.storage, self.objects = view, view.state, view.storage, view.objects
-        self.reactor, self.now = workers.reactor, world.clock
+        self.reactor, self.now = workers.reactor, environment.clock
         self.write_files: Callable[[], None] = lambda: None  # Result files otherwise lag the journal.
         self.changed = True  # Since jobs were last admitted.
-        self._world, self._workers = world, workers
+        self._environment, self._workers = environment, workers
         self._gangs: dict[str, Gang] = {}
         self._nested = NestedRuns(workers, self._gangs, self.wake)
         self._carry_out: Callable[[Command], None] | None = None
@@ -72,7 +72,7 @@ class RunView:
         self.changed = True
 
     def thread(self, name: str) -> Background:
-        return self._world.background(self.reactor, name)
+        return self._environment.background(self.reactor, name)
 
     def attempt_of(self, job: str) -> LiveAttempt | None:
         return self._gangs[job].attempt if job in self._gangs else None
@@ -93,9 +93,14 @@ class RunView:
 
 class Run(RunView):
     def __init__(
-        self, storage: Storage, objects: Objects, journal: JournalWriter, workers: Workers, world: World
+        self,
+        storage: Storage,
+        objects: Objects,
+        journal: JournalWriter,
+        workers: Workers,
+        environment: Environment,
     ) -> None:
-        super().__init__(History(RunState(), storage, objects, journal), workers, world)
+        super().__init__(History(RunState(), storage, objects, journal), workers, environment)
         objects.hide(init.current_settings().env)  # Output and errors may quote the workers' variables.
         journal.save_objects = objects.save
         self.journal, self.workers, self.gangs, self.nested = journal, workers, self._gangs, self._nested

@@ -54,7 +54,7 @@ class Record(Effect):
 
 
 class BeginCheckpoint(Effect):
-    """Gives `CheckpointBegun`, once the intent is durable and the folder is free."""
+    """Gives `UploadMayBegin`, once the intent is durable and the folder is free."""
 
     call_id: int
     name: str | None

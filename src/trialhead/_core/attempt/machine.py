@@ -109,7 +109,7 @@ def _on_failure(attempt: LiveAttempt, failure: Failure, now: Now) -> fx.Output:
     return attempt.signal("kill", but=attempt.finished)
 
 
-def _on_nested_run(attempt: LiveAttempt, nested: st.NestedRun, now: Now) -> fx.Output:
+def _on_nested_run(attempt: LiveAttempt, nested: st.NestedRunChanged, now: Now) -> fx.Output:
     attempt.has_nested_run = nested.is_open
     return ending.end_if_all_gone(attempt)
 
@@ -130,11 +130,11 @@ def _on_interrupt(attempt: LiveAttempt, interrupt: st.Interrupt, now: Now) -> fx
 _STEPS: dict[type[st.Stimulus], Callable[[LiveAttempt, Any, Now], fx.Output]] = {
     st.Received: _on_received,
     st.Exited: _on_exited,
-    st.NestedRun: _on_nested_run,
+    st.NestedRunChanged: _on_nested_run,
     st.JobStopped: _on_job_stopped,
     st.Interrupt: _on_interrupt,
     st.Fail: lambda attempt, stimulus, now: fail(attempt, stimulus.failure),
-    st.CheckpointBegun: reports.on_checkpoint_begun,
+    st.UploadMayBegin: reports.on_upload_may_begin,
     st.Redo: reports.on_redo,
     st.LookedFor: reports.on_looked_for,
     st.SaveWanted: reports.on_save_wanted,

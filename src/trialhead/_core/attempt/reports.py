@@ -50,7 +50,7 @@ def on_all_arrived(attempt: LiveAttempt, arrivals: list[Arrival], now: Now) -> f
     return _record(attempt, report, now)
 
 
-def on_checkpoint_begun(attempt: LiveAttempt, begun: st.CheckpointBegun, now: Now) -> fx.Output:
+def on_upload_may_begin(attempt: LiveAttempt, begun: st.UploadMayBegin, now: Now) -> fx.Output:
     waiting = (it for it in attempt.queue if it.uploads_due and it.checkpoint is None)
     report = next(it for it in waiting if it.arrivals[0].call_id == begun.call_id)
     report.checkpoint, report.path, offers = begun.checkpoint, begun.path, report.offers

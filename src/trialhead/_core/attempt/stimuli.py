@@ -37,7 +37,7 @@ class Redo(Stimulus):
     seconds: float
 
 
-class NestedRun(Stimulus):
+class NestedRunChanged(Stimulus):
     """A rank has opened a run of its own, or that run's workers are all gone."""
 
     is_open: bool
@@ -78,7 +78,7 @@ class Tick(Stimulus):
 # The outcomes of effects
 
 
-class CheckpointBegun(Stimulus):
+class UploadMayBegin(Stimulus):
     call_id: int
     checkpoint: int
     path: str

@@ -8,7 +8,7 @@ from typing import Any
 
 from trialhead._core.state import Job
 from trialhead._driver.loop import Driver, DriverConfig
-from trialhead._driver.run import World
+from trialhead._driver.run import Environment
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.errors import WorkerStartError
@@ -43,13 +43,13 @@ def fit(
     request: Request | None = None,
     reporters: int | None = None,
     dataset_config: Any = None,
-    world: World | None = None,
+    environment: Environment | None = None,
 ) -> Result:
     """A gang with roles gives its own `request`, and says how many of its first ranks report."""
     request = request or scaling._request()
     if isinstance(loop_config, dict):  # Only its top level, since it may hold a whole data set.
         refuse_stand_ins("train_loop_config", [it for it in loop_config.values() if isinstance(it, Opaque)])
-    with Driver(world) as driver:
+    with Driver(environment) as driver:
         project = code.Code()
         driver.engine.check(request, "ScalingConfig")
         parts = {code.name_of(program.loop): program.loop, "train_loop_config": loop_config}

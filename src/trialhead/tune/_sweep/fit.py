@@ -12,7 +12,7 @@ from typing import Any
 
 from trialhead._checkpoints.checkpoint import Checkpoint, storage_of
 from trialhead._driver.loop import Driver, DriverConfig
-from trialhead._driver.run import RunView, World
+from trialhead._driver.run import Environment, RunView
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.checks import check_seconds
@@ -40,8 +40,8 @@ from trialhead.tune.trainable.util import WrappedFunction
 _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
 
-def fit(sweep: Sweep, world: World | None = None) -> History:
-    with Driver(world) as driver:
+def fit(sweep: Sweep, environment: Environment | None = None) -> History:
+    with Driver(environment) as driver:
         project = code.Code()
         stored = sweep.stored
         storage, name, is_named = _locate(sweep)
