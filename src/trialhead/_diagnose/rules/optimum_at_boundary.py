@@ -56,6 +56,10 @@ class _Axis(NamedTuple):
     upper: float
     log: bool
 
+    def outward(self, is_upper: bool) -> list[float]:
+        """The places, from 0 at the other bound to 1 at this one."""
+        return self.places if is_upper else [1 - place for place in self.places]
+
     @property
     def is_list(self) -> bool:
         return self.domain["kind"] not in ("float", "int")
@@ -102,12 +106,14 @@ def _pressed_bounds(
     columns += [*_categories(configs, {axis.key for axis in axes}), [1.0] * len(trials)]
     if len(columns) > min(MAX_TERMS, len(trials) - MIN_SPARE_TRIALS):
         return
+    winner = best_job(run, (job for job, _ in trials), objective)
+    best = next(index for index, (job, _) in enumerate(trials) if job is winner)
+    if not any(_is_near(axis, is_upper, best) for axis in axes for is_upper in (False, True)):
+        return  # This spares many a driver the import of NumPy.
     # Ranks cope with a few wild scores. The scores themselves place an optimum better, where they are tame.
     scale = max(map(abs, scores)) or 1.0
     fits = (least_squares(columns, ys) for ys in ([score / scale for score in scores], ranks(scores)))
     fit = max(fits, key=lambda fit: fit.explained)
-    winner = best_job(run, (job for job, _ in trials), objective)
-    best = next(index for index, (job, _) in enumerate(trials) if job is winner)
     for index, axis in enumerate(axes):
         for is_upper in (False, True):
             if _presses_on(axis, is_upper, fit, 2 * index, best) and not _is_level(axis, is_upper, scores):
@@ -146,8 +152,15 @@ def _categories(configs: list[Values], numeric: set[str]) -> Iterator[list[float
             yield from ([float(text == level) for text in texts] for level in levels[1:])
 
 
+def _is_near(axis: _Axis, is_upper: bool, best: int) -> bool:
+    """Whether the search got to this bound, and its best trial lies close to it."""
+    outward = axis.outward(is_upper)
+    is_bounded = axis.domain["kind"] not in ("normal", "function")
+    return is_bounded and max(outward) >= 0.85 and outward[best] >= max(outward) - 0.3
+
+
 def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -> bool:
-    if axis.domain["kind"] in ("normal", "function"):
+    if not _is_near(axis, is_upper, best):
         return False
     linear, square = fit.weights[column : column + 2]
     end, cov = 2.0 * is_upper, fit.covariance
@@ -155,12 +168,12 @@ def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -
     variance = (
         cov[column][column] + 2 * end * cov[column][column + 1] + end * end * cov[column + 1][column + 1]
     )
-    outward = axis.places if is_upper else [1 - place for place in axis.places]
+    outward = axis.outward(is_upper)
     effects = [linear * x + square * x * x + rest for x, rest in zip(axis.places, fit.residuals, strict=True)]
     farthest, spread = max(outward), max(effects) - min(effects)
     if slope <= max(MIN_SLOPE_ERRORS * math.sqrt(abs(variance)), 0.15 * spread):
         return False
-    if farthest < 0.85 or outward[best] < farthest - 0.3 or spread < 1e-6:
+    if spread < 1e-6:
         return False
     # A parabola can miss a narrow peak just inside the bound, so the trials themselves must agree.
     pairs = list(zip(outward, effects, strict=True))
@@ -177,7 +190,7 @@ def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -
 
 def _is_level(axis: _Axis, is_upper: bool, scores: list[float]) -> bool:
     """A score that saturates, as accuracy does, can keep its order to the bound with nothing left to gain."""
-    outward = axis.places if is_upper else [1 - place for place in axis.places]
+    outward = axis.outward(is_upper)
     near = [score for x, score in zip(outward, scores, strict=True) if x >= max(outward) - 0.25]
     if len(near) < 4:
         return False
