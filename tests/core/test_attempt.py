@@ -28,7 +28,7 @@ def started(rules=TRIAL, ready=True):
     size = 2 if rules.gang else 1
     job = Job("j", 0, "j", "", "", {}, {}, Request(({},) * size), 0.0, 0.0, status="RUNNING")
     job.attempts = [Attempt(1, 0, 0.0, 0.0, (Slot("node", {}),) * size, None, 0, 0.0)]
-    attempt = LiveAttempt.of(job, rules, Patience(start_s=100, collective_s=200), 0.0)
+    attempt = LiveAttempt.of(job, rules, Patience(start_s=100), 0.0)
     for rank in range(size if ready else 0):
         step(attempt, st.Received(rank, 0, m.Ready(1, "host", "ip")), at(0))
     return attempt

@@ -110,10 +110,10 @@ class Executor:
 
     def on_exit(self, worker: int, exit: Exit) -> None:
         gang, rank = self._ranks.pop(worker)
-        death = None
-        if exit.cause == "memory" and not exit.signalled_by_us:
+        death, is_expected = None, exit.signalled_by_us or rank in gang.attempt.finished
+        if exit.cause == "memory" and not is_expected:
             death = self.memory.killed_by_kernel(gang, rank)
-        elif not exit.signalled_by_us:
+        elif not is_expected:
             who = f"Rank {rank}" if gang.plan.rules.gang else "The trial's process"
             output = gang.last_output.get(rank, b"").decode(errors="replace")
             death = failures.describe_death(exit, who, rank, rank in gang.attempt.ready, output)

@@ -144,12 +144,7 @@ class Driver:
         progress = make_progress(run.view, config.verbose, config.table)
         console = Console(run, views, progress, self._settings.log_to_driver)
         signals = DriverSignals(self._reactor, enabled=self._parent is None)
-        patience = Patience(
-            self._settings.worker_start_timeout_s,
-            preemption_grace_s(),
-            seconds_from_env("RAY_TRAIN_COLLECTIVE_TIMEOUT_S", math.inf),
-            seconds_from_env("RAY_TRAIN_COLLECTIVE_WARN_INTERVAL_S", 60),
-        )
+        patience = Patience(self._settings.worker_start_timeout_s, preemption_grace_s())
         self._executor = executor = Executor(run, policy, console, signals, patience)
         self._admission = Admission(run, policy, executor, patience.start_s)
         self._workers.memory_listener, self._workers.change_listener = executor.on_memory, run.wake
@@ -159,7 +154,10 @@ class Driver:
 
         def tick() -> None:
             self._reactor.call_later(TICK_S, tick)
-            executor.feed_all(st.Tick())
+            warning_s = seconds_from_env("RAY_TRAIN_COLLECTIVE_WARN_INTERVAL_S", 60)
+            executor.feed_all(
+                st.Tick(warning_s, seconds_from_env("RAY_TRAIN_COLLECTIVE_TIMEOUT_S", math.inf))
+            )
             views.tick()
             progress.tick()
             run.wake()

@@ -20,7 +20,7 @@ PASS_ON_AFTER_S = 0.5  # Workers that were sent the signal themselves must not g
 _NO_STACK = "  (no answer: it is stopped, or in native code)"
 
 
-def on_tick(attempt: LiveAttempt, _: st.Tick, now: Now) -> fx.Output:
+def on_tick(attempt: LiveAttempt, tick: st.Tick, now: Now) -> fx.Output:
     rules = attempt.rules
     output: fx.Output = []
     if now.steady >= attempt.kill_at:
@@ -40,7 +40,7 @@ def on_tick(attempt: LiveAttempt, _: st.Tick, now: Now) -> fx.Output:
         message = f"It ran longer than {rules.timeout_setting}={rules.timeout_s:g} and was killed."
         output = fail(attempt, Failure("timeout", message, facts={rules.timeout_setting: rules.timeout_s}))
     if (since := attempt.barrier.since()) is not None and not attempt.is_cut_short:
-        output += _watch_late_ranks(attempt, since, now.steady)
+        output += _watch_late_ranks(attempt, tick, since, now.steady)
     return output
 
 
@@ -60,11 +60,11 @@ def on_still_starting(attempt: LiveAttempt, slow: st.StillStarting, now: Now) ->
     return [m.Note("warning", reason)]
 
 
-def _watch_late_ranks(attempt: LiveAttempt, since: float, now: float) -> fx.Output:
+def _watch_late_ranks(attempt: LiveAttempt, tick: st.Tick, since: float, now: float) -> fx.Output:
     """Asks the late ranks where they are, and then says so, ever more rarely."""
-    barrier, waited, timeout_s = attempt.barrier, now - since, attempt.patience.collective_s
+    barrier, waited, timeout_s = attempt.barrier, now - since, tick.late_timeout_s
     if attempt.late is None or attempt.late.since != since:
-        attempt.late = LateRanks(since, min(timeout_s, attempt.patience.collective_warning_s))
+        attempt.late = LateRanks(since, min(timeout_s, tick.late_warning_s))
     watch, ranks = attempt.late, barrier.late()
     if watch.stacks_due_at is None:
         if waited < watch.warn_after_s:

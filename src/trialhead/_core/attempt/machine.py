@@ -97,7 +97,7 @@ def _on_finished(attempt: LiveAttempt, rank: int, message: m.Finished, now: Now)
 def _on_exited(attempt: LiveAttempt, exited: st.Exited, now: Now) -> fx.Output:
     attempt.alive.remove(exited.rank)
     output: fx.Output = []
-    if exited.death and exited.rank not in attempt.finished and not attempt.is_cut_short:
+    if exited.death and not attempt.is_cut_short:
         output = _on_failure(attempt, exited.death, now)
     return output + ending.end_if_all_gone(attempt)
 

@@ -56,8 +56,6 @@ class Patience(Struct, frozen=True):
 
     start_s: float = 600.0
     preemption_s: float = 30.0
-    collective_s: float = math.inf
-    collective_warning_s: float = 60.0
 
 
 class Report(Struct):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from msgspec import Struct
@@ -27,7 +28,7 @@ class Received(Stimulus):
 
 class Exited(Stimulus):
     rank: int
-    death: Failure | None = None  # What the exit means if it was not expected. None if we caused it.
+    death: Failure | None = None  # None if we caused the exit, or the rank had finished.
 
 
 class Redo(Stimulus):
@@ -72,7 +73,10 @@ class Shutdown(Stimulus):
 
 
 class Tick(Stimulus):
-    """Time has passed."""
+    """Time has passed. The limits on ranks that are late for a barrier may change during a run."""
+
+    late_warning_s: float = 60.0
+    late_timeout_s: float = math.inf
 
 
 # The outcomes of effects
