@@ -134,3 +134,13 @@ def test_pickles_that_name_moved_modules_load():
     paths = [it.path for it in (result.checkpoint, ours["local"], ours["stored"], ours["remote"])]
     assert paths == ["/mnt/runs/a", "/mnt/runs/b", "/mnt/runs/c", "bucket/runs/d"]
     assert all(isinstance(it, TrialheadError) and str(it) for it in ours["errors"])
+
+
+def test_a_grid_that_format_1_pickled_loads(tmp_path, monkeypatch):
+    first = Path(__file__).parent / "v1"
+    shutil.copytree(first / "tune", tmp_path / "runs" / "tune")
+    monkeypatch.chdir(tmp_path)
+    # A path of the same length keeps the pickle whole.
+    results = pickle.loads((first / "pickles/grid.pkl").read_bytes().replace(b"/mnt/runs", b".//./runs"))
+    assert [column(result, "score") for result in results] == [[1, 2, 3, 4], [2, 4, 6, 8], [3, 6]]
+    assert step_in(results.get_best_result().checkpoint) == 4

@@ -75,9 +75,17 @@ class ExperimentAnalysis:
     def _show(self, run: History, metric: str | None, mode: str | None) -> None:
         grid = ResultGrid._of(run, (), metric, mode)
         self._run, self.default_metric, self.default_mode = run, grid._metric, grid._mode
-        self._made: dict[
-            str, Trial
-        ] = {}  # The best trial is the same object before `trials` is read and after.
+        # The best trial is the same object before `trials` is read and after.
+        self._made: dict[str, Trial] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_made" in state:
+            vars(self).update(state)
+        else:  # Pickled in format 1.
+            self._show(state["_run"], state["default_metric"], state["default_mode"])
+            if "trials" in state:
+                wanted = {vars(trial)["_job"].fields[0] for trial in state["trials"]}
+                self.trials = [trial for trial in self.trials if trial.trial_id in wanted]
 
     def _grid(self) -> ResultGrid:
         """Made anew each time, since `trials` and the defaults may be assigned to."""
