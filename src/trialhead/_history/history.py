@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from operator import not_
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tempfile import TemporaryDirectory
 
 SNAPSHOT_EVERY = 20_000  # Events. A reader folds about so many in a tenth of a second.
+MAX_KEPT_BYTES = 16 << 20
 
 
 class History(Archive):
@@ -55,10 +57,29 @@ class History(Archive):
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle stands alone, so it has every job, checkpoint and row."""
+        """A pickle stands alone, so it has every job, checkpoint and row, and their large arrays."""
         state = replace(self.state, jobs=dict(self.every_job), checkpoints=dict(self.every_checkpoint))
         rows = [list(self.rows(job)) for job in state.jobs.values()]
-        return _unpickle, (state, rows, self.storage, self.objects.trusted)
+        reports = ((row.report.metrics, row.report.other_ranks) for row in chain.from_iterable(rows))
+        files = self.objects.number_files(chain(reports, *map(self._final_values, state.jobs.values())))
+        return _unpickle, (state, rows, self.storage, self.objects.trusted, dict(files))
+
+    def _final_values(self, job: Job) -> Iterator[Any]:
+        """What its result has, apart from the dataframes."""
+        yield job.returned, job.last and job.last.report.metrics
+        yield from (self.every_checkpoint[number].metrics() for number in job.checkpoints)
+
+    def _keep_final_numbers(self) -> None:
+        """Results are often read after a temporary run folder has gone. The best trials' come first."""
+        jobs, room = self.all_jobs, MAX_KEPT_BYTES
+        if objective := self.spec.objective:
+            scored = jobs.where("value", lambda value: value is not None and value == value)
+            best_first = scored.sorted_by("value", reverse=objective.mode == "max")
+            jobs = jobs.at(chain(best_first.indexes, jobs.without(scored).indexes))
+        for name, data in self.objects.number_files(chain.from_iterable(map(self._final_values, jobs))):
+            if (room := room - len(data)) < 0:
+                break
+            self.objects.kept[name] = data
 
     def settle(self) -> None:
         super().settle()
@@ -70,6 +91,8 @@ class History(Archive):
         self.driver_alive = False
         if self.pages.end:
             self._save_snapshot()
+        if self._journal and self.objects.has_new_numbers:
+            self._keep_final_numbers()
         self._journal = None
 
     def _save_snapshot(self) -> None:
@@ -166,9 +189,15 @@ class History(Archive):
         return self._staging.name
 
 
-def _unpickle(state: RunState, rows: list[list[Row]], storage: Storage, trusted: bool) -> History:
+def _unpickle(
+    state: RunState,
+    rows: list[list[Row]],
+    storage: Storage,
+    trusted: bool,
+    files: dict[str, bytes] | None = None,
+) -> History:
     run = History(state, storage, Objects(storage, trusted=trusted, reveals=False))
-    run.driver_alive = False
+    run.driver_alive, run.objects.kept = False, files or {}
     for job, its_rows in zip(state.jobs.values(), rows, strict=True):
         run.adopt(job, its_rows)
     for checkpoint in state.checkpoints.values():

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import hashlib
 import io
+import logging
 import os
 import pickle
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +17,7 @@ import msgspec
 from trialhead._model import layout
 from trialhead._model.capture import capture, short_repr
 from trialhead._model.secrets import Secrecy, Secrets, SecretText, is_hidden
-from trialhead._model.values import SCALARS, Array, Opaque, are_same
+from trialhead._model.values import SCALARS, Array, Opaque, are_same, opaque_leaves
 from trialhead._storage import Storage, map_in_threads
 from trialhead._storage.redaction import holds_secret
 
@@ -72,6 +74,8 @@ class Objects:
         self._unpickled: dict[str, tuple[Any, int]] = {}  # With the size of each pickle.
         self._unsaved: dict[str, bytes] = {}
         self._unstorable: dict[str, bytes] = {}  # They hold a secret.
+        self.kept: dict[str, bytes] = {}  # Files of numbers that results have without the run's folder.
+        self.has_new_numbers = self._has_warned = False
 
     def capture(self, value: Any, secrecy: Secrecy = Secrecy.NONE) -> Any:
         """A config, or a part of one, as it is stored: with stand-ins for objects and secrets."""
@@ -108,6 +112,7 @@ class Objects:
     def add_file(self, digest: str, data: bytes) -> None:
         """Takes the file of an opaque value, ahead of the event that names it."""
         self._unsaved[digest] = data
+        self.has_new_numbers |= "." in digest
 
     @property
     def is_backlogged(self) -> bool:
@@ -163,13 +168,30 @@ class Objects:
                 return _unpack_numbers(kind, data)
         return None
 
+    def number_files(self, values: Iterable[Any]) -> Iterator[tuple[str, bytes]]:
+        """The name and contents of each large array or list in `values`, unless it is lost."""
+        seen = set()
+        for value in values:
+            for name in (opaque.digest or "" for opaque in opaque_leaves(value)):
+                if "." in name and name not in seen:
+                    seen.add(name)
+                    with suppress(OSError):
+                        yield name, self._read(name)
+
     def _read(self, digest: str) -> bytes:
-        held = self._unsaved.get(digest) or self._unstorable.get(digest)
+        held = self._unsaved.get(digest) or self._unstorable.get(digest) or self.kept.get(digest)
         return held or self.storage.read(layout.object_path(digest))
 
     def _find(self, opaque: Opaque) -> Any:
         if (numbers := self.numbers_of(opaque)) is not None:
             return numbers
+        if "." in (opaque.digest or "") and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("trialhead.journal").warning(
+                "%s is missing or damaged, so results have a stand-in for that array or list, and for any "
+                "others that are lost. If the run was moved, open it at its new path.",
+                self.storage.uri_of(layout.object_path(opaque.digest or "")),
+            )
         if is_hidden(opaque):
             if not self.reveals or not self.secrets.has_value_of(opaque):
                 return _MISSING
