@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trialhead._model.checks import check_count, check_type
+from trialhead._model.lazy import collector_paused
 from trialhead.tune._sweep.arguments import Sweep, checked_trainable
 from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig, as_run_config
 
@@ -125,7 +126,8 @@ class Tuner:
         from trialhead._setup.init import start_template
 
         start_template()
-        from trialhead.tune._sweep.fit import fit
+        with collector_paused():
+            from trialhead.tune._sweep.fit import fit
 
         self._run = fit(self._sweep)
         if self._sweep.stored:

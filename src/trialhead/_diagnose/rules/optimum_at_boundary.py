@@ -108,7 +108,8 @@ def _pressed_bounds(
         return
     winner = best_job(run, (job for job, _ in trials), objective)
     best = next(index for index, (job, _) in enumerate(trials) if job is winner)
-    if not any(_is_near(axis, is_upper, best) for axis in axes for is_upper in (False, True)):
+    ends = [(axis, is_upper) for axis in axes for is_upper in (False, True)]
+    if not any(_is_near(*end, best) and not _falls_towards(*end, best, scores) for end in ends):
         return  # This spares many a driver the import of NumPy.
     # Ranks cope with a few wild scores. The scores themselves place an optimum better, where they are tame.
     scale = max(map(abs, scores)) or 1.0
@@ -157,6 +158,16 @@ def _is_near(axis: _Axis, is_upper: bool, best: int) -> bool:
     outward = axis.outward(is_upper)
     is_bounded = axis.domain["kind"] not in ("normal", "function")
     return is_bounded and max(outward) >= 0.85 and outward[best] >= max(outward) - 0.3
+
+
+def _falls_towards(axis: _Axis, is_upper: bool, best: int, scores: list[float]) -> bool:
+    """Whether many trials lie between the best and this bound, and plainly do worse the nearer they are."""
+    outward = axis.outward(is_upper)
+    beyond = [index for index, place in enumerate(outward) if place > outward[best]]
+    return (
+        len(beyond) >= 10
+        and rank_correlation(*zip(*((outward[i], scores[i]) for i in beyond), strict=True)) < -0.8
+    )
 
 
 def _presses_on(axis: _Axis, is_upper: bool, fit: Fit, column: int, best: int) -> bool:

@@ -42,7 +42,7 @@ from trialhead.tune._sweep.space_change import SpaceChange
 from trialhead.tune.config import ResumeConfig
 from trialhead.tune.execution.placement_groups import request_from
 from trialhead.tune.experiment import Trial
-from trialhead.tune.schedulers import TrialScheduler
+from trialhead.tune.schedulers import FIFOScheduler, TrialScheduler
 from trialhead.tune.search._space import is_constant
 from trialhead.tune.trainable.util import resources_of
 
@@ -152,8 +152,10 @@ class TunePolicy:
         if self._scheduler_chooses:
             return self._chosen_jobs()
         waiting = (*self._state.pending.values(), *self._state.paused.values())
-        clones = self._controller.clones
-        return (job for job in waiting if job.status in ("PENDING", "PAUSED") and not clones.holds(job))
+        ready = (job for job in waiting if job.status in ("PENDING", "PAUSED"))
+        clones = self._controller.clones  # Without a scheduler there are none.
+        is_fifo = type(self._settings.scheduler) is FIFOScheduler
+        return ready if is_fifo else (job for job in ready if not clones.holds(job))
 
     def plan(self, job: Job) -> Plan:
         config = self._controller.trials.of(job).config
