@@ -238,3 +238,14 @@ def test_a_restore_writes_many_rows_with_a_large_config_in_little_memory(tmp_pat
             == steps
         )
         assert [value for _, value in scalars(tensorboard_events(folder), "step")] == steps
+
+
+def test_the_loop_waits_for_a_writer_that_has_fallen_behind(tmp_path):
+    run, views = watched(tmp_path)
+    job, many = run.start(run.submit()), exporter.MAX_UNWRITTEN_EVENTS + 1
+    for _ in range(2):
+        for step in range(many):
+            run.report(job, {"step": step})
+        views.tick()
+    assert (Path(run.view.path_of(job)) / "result.json").read_bytes().count(b"\n") >= many
+    views.close()

@@ -16,6 +16,7 @@ from trialhead._history import History, logs
 from trialhead._model import events as ev
 
 FORMATS = ("json", "csv", "tensorboard")
+MAX_UNWRITTEN_EVENTS = 3000  # Past this, the loop waits for the disk, so that its memory stays flat.
 MAX_UNWRITTEN_OUTPUT_BYTES = 4_000_000  # Past this, a worker that floods its output waits for the disk.
 OLD_ROWS_PER_BATCH = 4000  # Files that are written afresh take several batches, which bounds memory.
 OLD_JOBS_PER_BATCH = 500
@@ -51,7 +52,7 @@ class Exporter:
         self._dirty: dict[str, None] = {}
         self._kept_output: _Output = {}
         self._users_output: _Output = {}
-        self._unwritten_bytes = 0
+        self._unwritten_bytes = self._unwritten_events = 0
         self._thread: threading.Thread | None = None
         # Shared. The loop takes the lock to hand over a batch, and the writer gives it back.
         self._batches: SimpleQueue[_Batch | None] = SimpleQueue()
@@ -65,6 +66,7 @@ class Exporter:
             job = self._run.every_job[event.job]
             if files := self._files_of(job):
                 files.observe(job, event)
+                self._unwritten_events += 1
 
     def output(self, job: Job, rank: int, stream: str, data: bytes) -> None:
         """`stream` is "stdout" or "stderr"."""
@@ -80,7 +82,9 @@ class Exporter:
         has_work = (
             self._dirty or self._old_jobs or self._kept_output or (self._mirror and self._mirror.is_due())
         )
-        if has_work and self._writing.acquire(blocking=False):
+        # A busy loop can starve the writer. With a mirror it may be in an outage, which must not stop trials.
+        is_behind = self._unwritten_events > MAX_UNWRITTEN_EVENTS and self._mirror is None
+        if has_work and self._writing.acquire(blocking=is_behind):
             self._hand_over()
 
     def flush(self, last: bool = False) -> None:
@@ -134,6 +138,7 @@ class Exporter:
             self._files_of(self._run.every_job[job_id])
 
     def _take_batch(self) -> _Batch:
+        self._unwritten_events = 0
         while self._old_jobs and len(self._dirty) < OLD_JOBS_PER_BATCH:
             self._files_of(self._run.every_job[self._old_jobs.pop()])
         changes, room = [], OLD_ROWS_PER_BATCH
