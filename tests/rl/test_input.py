@@ -91,7 +91,7 @@ def test_a_row_may_hold_the_scripts_own_objects(fit):
 
 
 def test_a_lora_target_that_matches_no_layer_is_refused(model_folder):
-    from trialhead.rl._worker.models import load_model
+    from trialhead.rl._models import load_model
 
     with pytest.raises(ValueError, match="target_modules has 'q_proj'"):
         load_model(model_folder, rl.LoRA(target_modules=["c_attn", "q_proj"]))

@@ -10,7 +10,7 @@ import torch
 
 from tests.rl import tiny
 from trialhead import rl
-from trialhead.rl._worker.losses import kl_divergence, policy_loss
+from trialhead.rl._learning.losses import kl_divergence, policy_loss
 
 
 @pytest.mark.parametrize(

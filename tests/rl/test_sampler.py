@@ -7,8 +7,8 @@ import torch
 
 from tests.rl import tiny
 from trialhead import rl
-from trialhead.rl._worker.chat import Chat
-from trialhead.rl._worker.sampler import TransformersGenerator
+from trialhead.rl._episodes.chat import Chat
+from trialhead.rl._generators.sampler import TransformersGenerator
 
 END = tiny.WORDS.index("<end>")
 PROMPTS = [(1,), (2, 3, 4, 5, 6, 10), (7, 8, 10), (9, 9, 9, 9)]

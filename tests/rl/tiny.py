@@ -102,7 +102,7 @@ def assert_same_training(result, expected, start):
 
 def watched(watch):
     """The usual generator, which first calls `watch(model, version, requests)`."""
-    from trialhead.rl._worker.sampler import TransformersGenerator
+    from trialhead.rl._generators.sampler import TransformersGenerator
 
     class Watched(TransformersGenerator):
         def generate(self, requests, version):

@@ -6,28 +6,28 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trialhead.rl._job import PATIENCE_S, Job
+from trialhead.rl._spec import COLLECTIVE_TIMEOUT_S, RunSpec
 from trialhead.train.backend import BackendConfig
 from trialhead.train.torch.config import TorchConfig
 
 if TYPE_CHECKING:
     from trialhead._worker.session import Session
-    from trialhead.rl._envs.pool import Pool
+    from trialhead.rl._envs.pool import SandboxPool
 
-_CONTROL = TorchConfig(backend="gloo", timeout_s=PATIENCE_S)
+_CONTROL = TorchConfig(backend="gloo", timeout_s=COLLECTIVE_TIMEOUT_S)
 
 
 class RLBackend(BackendConfig):
-    _pool: Pool
+    _pool: SandboxPool
     _shares_gpus = True
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
 
     def rl_training(self) -> None:
         from trialhead.rl._worker.main import work
 
-        work(self._job, self._pool)
+        work(self._spec, self._pool)
 
     def _preloads(self) -> tuple[str, ...]:
         return (
@@ -36,14 +36,14 @@ class RLBackend(BackendConfig):
             "transformers.modeling_layers",
             "transformers.generation.utils",
             "trialhead.rl._worker.main",
-            *(["peft"] if self._job.lora else []),
+            *(["peft"] if self._spec.lora else []),
         )
 
     @contextlib.contextmanager
     def _joined(self, session: Session) -> Iterator[None]:
-        from trialhead.rl._envs.pool import Pool
+        from trialhead.rl._envs.pool import SandboxPool
 
         # The pool forks, so it comes before the threads of a process group, and before CUDA.
-        self._pool = Pool(self._job.task, self._job.sandbox)
+        self._pool = SandboxPool(self._spec.task, self._spec.sandbox)
         with contextlib.closing(self._pool), _CONTROL._joined(session):
             yield

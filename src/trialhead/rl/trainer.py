@@ -13,8 +13,8 @@ from trialhead._model.checks import check_choice, check_count, check_type
 from trialhead._model.errors import MissingExtraError
 from trialhead._model.resources import Request
 from trialhead.rl._envs.task import make_task
-from trialhead.rl._job import Job
 from trialhead.rl._rows import Row, read_rows
+from trialhead.rl._spec import RunSpec
 from trialhead.rl.algorithms import GRPO
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import Generator
@@ -125,7 +125,7 @@ class RLTrainer:
         if chat_template is not None:
             _check_template(chat_template, [*rows, *eval_rows])
         own_gpus = learners.num_gpus_per_worker >= 1  # NCCL refuses two ranks on one GPU.
-        self._job = Job(
+        self._spec = RunSpec(
             model=_locate(model),
             rows=rows,
             eval_rows=eval_rows,
@@ -162,21 +162,21 @@ class RLTrainer:
         from trialhead.train._run.fit import fit
         from trialhead.train._run.program import TrainProgram
 
-        job, backend = self._job, RLBackend(self._job)
-        theirs = {"reward": job.task.reward, "env": job.task.envs, "generator": job.generator}
+        spec, backend = self._spec, RLBackend(self._spec)
+        theirs = {"reward": spec.task.reward, "env": spec.task.envs, "generator": spec.generator}
         code.pack(theirs, "An argument of RLTrainer", theirs)  # Only to name what can't be pickled.
         log_level = (self._run_config.logging_config or LoggingConfig()).log_level.upper()
         program = TrainProgram(backend.rl_training, (), backend, log_level=log_level)
         settings = {
-            "model": job.model,
-            "algorithm": type(job.algorithm).__name__,
-            **dataclasses.asdict(job.algorithm),
-            "learners": job.learners,
-            "rollout_workers": job.rollout_workers,
-            "max_staleness": job.max_staleness,
-            "seed": job.seed,
+            "model": spec.model,
+            "algorithm": type(spec.algorithm).__name__,
+            **dataclasses.asdict(spec.algorithm),
+            "learners": spec.learners,
+            "rollout_workers": spec.rollout_workers,
+            "max_staleness": spec.max_staleness,
+            "seed": spec.seed,
         }
-        return fit(program, self._learners, self._run_config, settings, None, self._request, job.learners)
+        return fit(program, self._learners, self._run_config, settings, None, self._request, spec.learners)
 
 
 def _check_template(template: str, rows: list[Row]) -> None:

@@ -1,1 +1,1 @@
-"""What runs in the gang. Most of these modules import torch, so the driver must not import them."""
+"""What each rank of the gang runs. It imports torch, so the driver must not import it."""

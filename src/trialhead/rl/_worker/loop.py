@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from trialhead import train
-from trialhead.rl._job import Job
-from trialhead.rl._worker import metrics, saving
-from trialhead.rl._worker.chat import Chat
-from trialhead.rl._worker.feed import Feed
-from trialhead.rl._worker.incidents import Incidents
-from trialhead.rl._worker.learner import Learner
-from trialhead.rl._worker.notes import note
-from trialhead.rl._worker.records import Order
-from trialhead.rl._worker.rollouts import Rollouts
+from trialhead.rl._episodes import metrics
+from trialhead.rl._episodes.chat import Chat
+from trialhead.rl._episodes.failures import FailureReporter
+from trialhead.rl._learning import saving
+from trialhead.rl._learning.learner import Learner
+from trialhead.rl._notes import note
+from trialhead.rl._rollouts.placement import Rollouts
+from trialhead.rl._rollouts.prompts import PromptBatches
+from trialhead.rl._rollouts.runner import RolloutRequest
+from trialhead.rl._spec import RunSpec
 
 _FIRST_COLUMNS = ("reward", "kl", "entropy", "tokens_per_s", "eval_reward")
 _PRINT_EVERY = 10
@@ -27,22 +28,22 @@ _PRINT_EVERY = 10
 class Loop:
     def __init__(
         self,
-        job: Job,
+        spec: RunSpec,
         learner: Learner,
         rollouts: Rollouts,
         chat: Chat,
         progress: saving.Progress,
         usable_rows: tuple[Sequence[int], Sequence[int]],
     ) -> None:
-        self._job, self._learner, self._rollouts, self._chat = job, learner, rollouts, chat
+        self._spec, self._learner, self._rollouts, self._chat = spec, learner, rollouts, chat
         self._progress, self._eval_rows = progress, usable_rows[1]
         self._evaluation: dict[str, float] = {}
-        self._feed = Feed(job, rollouts, usable_rows[0], progress.position)
-        self._incidents = Incidents(job.algorithm.steps)
+        self._prompts = PromptBatches(spec, rollouts, usable_rows[0], progress.position)
+        self._failures = FailureReporter(spec.algorithm.steps)
         self._is_first = train.get_context().get_world_rank() == 0
 
     def run(self) -> None:
-        job, progress = self._job, self._progress
+        spec, progress = self._spec, self._progress
         self._rollouts.publish(progress.step)
         if not self._is_finished():
             self._evaluate()  # On resuming too, since eval_dataset or the reward may have changed.
@@ -54,28 +55,28 @@ class Loop:
             note("info", "rl-already-finished", message)
         while not self._is_finished():
             measured = self._step()
-            save = progress.step % job.checkpoint_every == 0 or train.get_preemption_info() is not None
-            if save or progress.step % job.evaluation.every == 0 or progress.step == job.algorithm.steps:
+            save = progress.step % spec.checkpoint_every == 0 or train.get_preemption_info() is not None
+            if save or progress.step % spec.evaluation.every == 0 or progress.step == spec.algorithm.steps:
                 self._evaluate()
             self._report(measured, save or self._is_finished())
         self._rollouts.close()
 
     def _is_finished(self) -> bool:
-        step, target = self._progress.step, self._job.evaluation.stop_at
+        step, target = self._progress.step, self._spec.evaluation.stop_at
         reached = self._evaluation.get("eval_reward")
         is_good_enough = step > 0 and target is not None and reached is not None and reached >= target
-        return is_good_enough or step >= self._job.algorithm.steps
+        return is_good_enough or step >= self._spec.algorithm.steps
 
     def _step(self) -> dict[str, Any]:
         step, began = self._progress.step + 1, time.perf_counter()
-        groups, sampled = self._feed.take(step)
+        groups, sampled = self._prompts.take(step)
         sampled_at = time.perf_counter()
-        self._incidents.report(sampled, step)
-        self._incidents.require_episodes(sampled)
+        self._failures.report(sampled, step)
+        self._failures.require_episodes(sampled)
         learned = self._learner.update(groups, step)
         updated_at = time.perf_counter()
         self._rollouts.publish(step)
-        self._progress.step, self._progress.position = step, self._feed.position
+        self._progress.step, self._progress.position = step, self._prompts.position
         ended = time.perf_counter()
         tokens = sum(len(episode.trained) for episode in metrics.episodes_of(sampled))
         return {
@@ -84,8 +85,8 @@ class Loop:
             **learned,
             "tokens_per_s": tokens / (ended - began),
             "staleness": step - 1 - min(group.version for group in sampled),
-            "prompts_seen": self._feed.position,
-            "rollout_wait_s" if self._job.rollout_workers else "sample_s": sampled_at - began,
+            "prompts_seen": self._prompts.position,
+            "rollout_wait_s" if self._spec.rollout_workers else "sample_s": sampled_at - began,
             "update_s": updated_at - sampled_at,
             "sync_s": ended - updated_at,
             "samples": metrics.sample_episodes(sampled, self._chat),
@@ -94,19 +95,21 @@ class Loop:
     def _evaluate(self) -> None:
         if not self._eval_rows:
             return
-        settings, step = self._job.evaluation, self._progress.step
+        settings, step = self._spec.evaluation, self._progress.step
         temperature = settings.temperature
         if temperature is None:
-            temperature = self._job.algorithm.temperature if settings.samples > 1 else 0.0
-        order = Order(tuple(enumerate(self._eval_rows)), settings.samples, temperature, evaluating=True)
+            temperature = self._spec.algorithm.temperature if settings.samples > 1 else 0.0
+        order = RolloutRequest(
+            tuple(enumerate(self._eval_rows)), settings.samples, temperature, evaluating=True
+        )
         groups = self._rollouts.submit(order)()
-        self._incidents.report(groups, step)
-        measured = metrics.of_evaluation(groups, self._job.eval_rows, settings.samples)
+        self._failures.report(groups, step)
+        measured = metrics.of_evaluation(groups, self._spec.eval_rows, settings.samples)
         self._evaluation = {**measured, "eval_step": step}
 
     def _report(self, measured: dict[str, Any], save: bool) -> None:
         """Each row repeats the latest evaluation, since a scheduler needs its metric in every one."""
-        job, progress, step = self._job, self._progress, self._progress.step
+        spec, progress, step = self._spec, self._progress, self._progress.step
         row = {**measured, **self._evaluation}
         row = {**{name: row[name] for name in _FIRST_COLUMNS if name in row}, **row}
         if self._is_first and (step == 1 or step % _PRINT_EVERY == 0 or self._is_finished()):
@@ -115,7 +118,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(_scratch_folder()) if save and self._is_first else None
             if save:
-                saving.save(folder, job, self._learner, self._chat.tokenizer, progress)
+                saving.save(folder, spec, self._learner, self._chat.tokenizer, progress)
             train.report(
                 row if self._is_first else {}, train.Checkpoint.from_directory(folder) if folder else None
             )

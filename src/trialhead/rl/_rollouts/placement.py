@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trialhead.rl._worker.learner import Learner
-from trialhead.rl._worker.models import trainable
-from trialhead.rl._worker.records import Group, Order
-from trialhead.rl._worker.team import Team
+from trialhead.rl._learning.learner import Learner
+from trialhead.rl._models import trainable
+from trialhead.rl._ranks import Ranks
+from trialhead.rl._records import Group
+from trialhead.rl._rollouts.runner import RolloutRequest
 
-Play = Callable[[Order, int], list[Group]]
+Sample = Callable[[RolloutRequest, int], list[Group]]
 Pending = Callable[[], list[Group]]
 """Waits for an order's groups, and returns all of them on every learner."""
 
@@ -30,16 +31,16 @@ class Rollouts(Protocol):
     def publish(self, version: int) -> None:
         """Orders from now on are played with the learners' present weights, or later ones."""
 
-    def submit(self, order: Order) -> Pending: ...
+    def submit(self, order: RolloutRequest) -> Pending: ...
 
     def close(self) -> None: ...
 
 
-class Colocated:
+class ColocatedRollouts:
     """Each learner plays a share. Replies end at different times, so under FSDP it uses a whole `copy`."""
 
-    def __init__(self, team: Team, learner: Learner, play: Play, copy: Any) -> None:
-        self._team, self._learner, self._play = team, learner, play
+    def __init__(self, ranks: Ranks, learner: Learner, play: Sample, copy: Any) -> None:
+        self._ranks, self._learner, self._play = ranks, learner, play
         self._copy = None if copy is None else trainable(copy)
         self._version = -1
 
@@ -49,31 +50,31 @@ class Colocated:
             for name, weight in self._learner.whole_weights():
                 self._copy[name].data.copy_(weight)
 
-    def submit(self, order: Order) -> Pending:
+    def submit(self, order: RolloutRequest) -> Pending:
         return partial(self._collect, order)
 
     def close(self) -> None:
         pass
 
-    def _collect(self, order: Order) -> list[Group]:
-        ours = self._play(order.share(self._team.rank, self._team.learners), self._version)
-        return [group for share in self._team.from_every_learner(ours) for group in share]
+    def _collect(self, order: RolloutRequest) -> list[Group]:
+        ours = self._play(order.share(self._ranks.rank, self._ranks.learners), self._version)
+        return [group for share in self._ranks.from_every_learner(ours) for group in share]
 
 
-class Apart:
+class RemoteRollouts:
     """The learners' end of the link to the rollout workers, who answer orders in the order given."""
 
-    def __init__(self, team: Team, learner: Learner) -> None:
-        self._team, self._learner = team, learner
+    def __init__(self, ranks: Ranks, learner: Learner) -> None:
+        self._ranks, self._learner = ranks, learner
         self._awaited: deque[list[Group]] = deque()
 
     def publish(self, version: int) -> None:
         self._tell(version)
         for _, weight in self._learner.whole_weights():
-            if self._team.rank == 0:
-                dist.broadcast(weight.to(self._team.weights_device).contiguous(), 0, self._team.weights)
+            if self._ranks.rank == 0:
+                dist.broadcast(weight.to(self._ranks.weights_device).contiguous(), 0, self._ranks.weights)
 
-    def submit(self, order: Order) -> Pending:
+    def submit(self, order: RolloutRequest) -> Pending:
         self._tell(order)
         groups: list[Group] = []
         self._awaited.append(groups)
@@ -84,34 +85,34 @@ class Apart:
             self._receive()
         self._tell(None)
 
-    def _tell(self, message: Order | int | None) -> None:
-        if self._team.rank == 0:
-            dist.broadcast_object_list([message], 0, self._team.orders)
+    def _tell(self, message: RolloutRequest | int | None) -> None:
+        if self._ranks.rank == 0:
+            dist.broadcast_object_list([message], 0, self._ranks.orders)
 
     def _collect(self, groups: list[Group]) -> list[Group]:
         while any(groups is awaited for awaited in self._awaited):
             self._receive()
-        return self._team.from_first_learner(groups)
+        return self._ranks.from_first_learner(groups)
 
     def _receive(self) -> None:
         groups = self._awaited.popleft()
-        for rank in self._team.rollout_ranks if self._team.rank == 0 else ():
+        for rank in self._ranks.rollout_ranks if self._ranks.rank == 0 else ():
             box: list[Any] = [None]
-            dist.recv_object_list(box, rank, self._team.results)
+            dist.recv_object_list(box, rank, self._ranks.results)
             groups += box[0]
 
 
 class RolloutWorker:
     """Plays orders. Threads listen and answer, so that neither side waits for the other to be free."""
 
-    def __init__(self, team: Team, model: Any, play: Play, samples_ahead: bool) -> None:
-        self._team, self._weights, self._play = team, list(trainable(model).values()), play
+    def __init__(self, ranks: Ranks, model: Any, play: Sample, samples_ahead: bool) -> None:
+        self._ranks, self._weights, self._play = ranks, list(trainable(model).values()), play
         self._samples_ahead = samples_ahead
-        self._orders: queue.SimpleQueue[Order | BaseException | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[RolloutRequest | BaseException | None] = queue.SimpleQueue()
         self._newest: deque[tuple[int, list[Tensor]]] = deque(maxlen=1)
 
     def serve(self) -> None:
-        team, version = self._team, -1
+        ranks, version = self._ranks, -1
         threading.Thread(target=self._listen, name="trialhead-rl-orders", daemon=True).start()
         sender = ThreadPoolExecutor(1, "trialhead-rl-results")
         while (order := self._orders.get()) is not None:
@@ -119,8 +120,8 @@ class RolloutWorker:
                 raise order
             if self._newest:  # Only between orders, so that an episode comes from one version.
                 version = self._adopt(*self._newest.pop())
-            groups = self._play(order.share(team.rank - team.learners, len(team.rollout_ranks)), version)
-            sender.submit(dist.send_object_list, [groups], 0, team.results).add_done_callback(self._on_sent)
+            groups = self._play(order.share(ranks.rank - ranks.learners, len(ranks.rollout_ranks)), version)
+            sender.submit(dist.send_object_list, [groups], 0, ranks.results).add_done_callback(self._on_sent)
         sender.shutdown()
 
     def _adopt(self, version: int, received: list[Tensor]) -> int:
@@ -134,11 +135,11 @@ class RolloutWorker:
 
     def _listen(self) -> None:
         try:
-            if self._team.device.type == "cuda":
-                torch.cuda.set_device(self._team.device)  # It is a setting of each thread.
+            if self._ranks.device.type == "cuda":
+                torch.cuda.set_device(self._ranks.device)  # It is a setting of each thread.
             while True:
                 box: list[Any] = [None]
-                dist.broadcast_object_list(box, 0, self._team.orders)
+                dist.broadcast_object_list(box, 0, self._ranks.orders)
                 if isinstance(box[0], int):
                     self._newest.append((box[0], [self._receive(weight) for weight in self._weights]))
                     continue
@@ -149,9 +150,9 @@ class RolloutWorker:
             self._orders.put(error)
 
     def _receive(self, weight: Tensor) -> Tensor:
-        device = self._team.weights_device
+        device = self._ranks.weights_device
         # In lockstep nothing is being sampled now, so the model's own memory can be written to.
         in_place = not self._samples_ahead and weight.device == device and weight.is_contiguous()
         buffer = weight.data if in_place else torch.empty(weight.shape, dtype=weight.dtype, device=device)
-        dist.broadcast(buffer, 0, self._team.weights)
+        dist.broadcast(buffer, 0, self._ranks.weights)
         return buffer

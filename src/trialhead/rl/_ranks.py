@@ -8,26 +8,26 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from trialhead.rl._job import PATIENCE_S, Job
+from trialhead.rl._spec import COLLECTIVE_TIMEOUT_S, RunSpec
 from trialhead.train._devices import get_device
 
 _T = TypeVar("_T")
 
 
-class Team:
-    def __init__(self, job: Job) -> None:
-        self.rank, self.device, self.learners = dist.get_rank(), get_device(), job.learners
-        learners = list(range(job.learners))
-        self.rollout_ranks = list(range(job.learners, job.learners + job.rollout_workers))
+class Ranks:
+    def __init__(self, spec: RunSpec) -> None:
+        self.rank, self.device, self.learners = dist.get_rank(), get_device(), spec.learners
+        learners = list(range(spec.learners))
+        self.rollout_ranks = list(range(spec.learners, spec.learners + spec.rollout_workers))
         linked = [0, *self.rollout_ranks]
-        timeout = timedelta(seconds=PATIENCE_S)
-        self.weights_device = self.device if job.weights_backend == "nccl" else torch.device("cpu")
+        timeout = timedelta(seconds=COLLECTIVE_TIMEOUT_S)
+        self.weights_device = self.device if spec.weights_backend == "nccl" else torch.device("cpu")
         # Every rank must make every group, member or not.
-        self.gradients = dist.new_group(learners, backend=job.learner_backend)
+        self.gradients = dist.new_group(learners, backend=spec.learner_backend)
         self._among_learners = dist.new_group(learners, timeout, "gloo")
         self.orders = dist.new_group(linked, timeout, "gloo")
         self.results = dist.new_group(linked, timeout, "gloo")
-        self.weights = dist.new_group(linked, backend=job.weights_backend)
+        self.weights = dist.new_group(linked, backend=spec.weights_backend)
 
     def from_first_learner(self, value: _T) -> _T:
         box = [value]

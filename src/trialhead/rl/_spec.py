@@ -14,10 +14,10 @@ from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import Generator
 
 # A rollout worker waits out whole updates and checkpoints. A dead rank is noticed by the runtime, at once.
-PATIENCE_S = 24 * 3600
+COLLECTIVE_TIMEOUT_S = 24 * 3600
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class RunSpec(Struct, frozen=True, kw_only=True):
     model: str
     rows: list[Row]
     eval_rows: list[Row]

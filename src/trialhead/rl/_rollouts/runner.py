@@ -4,45 +4,63 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from trialhead.rl._envs.host import Call
-from trialhead.rl._envs.pool import Pool
-from trialhead.rl._job import Job
+from trialhead.rl._envs.pool import SandboxPool
+from trialhead.rl._envs.server import Call
+from trialhead.rl._episodes.chat import Chat, template_errors
+from trialhead.rl._records import Episode, Group
 from trialhead.rl._rows import Messages, Row
-from trialhead.rl._worker.chat import Chat, blaming
-from trialhead.rl._worker.records import Episode, Group, Order
+from trialhead.rl._spec import RunSpec
 from trialhead.rl.errors import RowError
 from trialhead.rl.generation import GenerationRequest, Generator
 
 
-class _Play(Struct):
+class RolloutRequest(NamedTuple):
+    """The groups to sample."""
+
+    draws: tuple[tuple[int, int], ...]  # Each is a number that seeds the group, and a row.
+    samples: int
+    temperature: float
+    evaluating: bool = False
+
+    def share(self, index: int, among: int) -> RolloutRequest:
+        """Shares are contiguous, so joining their results in order of rank keeps the order of the draws."""
+        count = len(self.draws)
+        return self._replace(draws=self.draws[count * index // among : count * (index + 1) // among])
+
+
+class _Rollout(Struct):
     row: Row
     group: Group
     name: str  # Seeds it, whoever plays it.
-    seat: int
+    slot: int
     episode: Episode
     reply: str = ""
     failed: bool = False
 
 
-class Player:
-    def __init__(self, job: Job, chat: Chat, generator: Generator, pool: Pool, context: float) -> None:
-        self._job, self._chat, self._generator, self._pool = job, chat, generator, pool
+class EpisodeRunner:
+    def __init__(
+        self, spec: RunSpec, chat: Chat, generator: Generator, pool: SandboxPool, context: float
+    ) -> None:
+        self._spec, self._chat, self._generator, self._pool = spec, chat, generator, pool
         self._context = context
 
-    def play(self, order: Order, version: int) -> list[Group]:
-        rows = self._job.eval_rows if order.evaluating else self._job.rows
-        groups, plays = [], list[_Play]()
+    def play(self, order: RolloutRequest, version: int) -> list[Group]:
+        rows = self._spec.eval_rows if order.evaluating else self._spec.rows
+        groups, plays = [], list[_Rollout]()
         for number, index in order.draws:
             groups.append(group := Group(index, version))
             prompt = self._chat.prompt(rows[index].prompt)
             for sample in range(order.samples):
-                name = f"{self._job.seed} {order.evaluating} {number} {sample}"
-                plays.append(_Play(rows[index], group, name, len(plays) % self._pool.size, Episode(prompt)))
-        if self._job.task.reward:
+                name = f"{self._spec.seed} {order.evaluating} {number} {sample}"
+                plays.append(
+                    _Rollout(rows[index], group, name, len(plays) % self._pool.size, Episode(prompt))
+                )
+        if self._spec.task.reward:
             self._reply(plays, order, version)
             for play, reward in self._ask([(p, Call("score", (p.reply, p.row.columns))) for p in plays]):
                 play.episode.reward = reward
@@ -55,7 +73,7 @@ class Player:
                 play.group.episodes.append(play.episode)
         return groups
 
-    def _converse(self, plays: Sequence[_Play], order: Order, version: int) -> None:
+    def _converse(self, plays: Sequence[_Rollout], order: RolloutRequest, version: int) -> None:
         openings = [
             (play, Call("begin", (_as_messages(play.row.prompt), play.row.columns))) for play in plays
         ]
@@ -65,19 +83,19 @@ class Player:
             going_on = []
             for play, step in self._ask([(play, Call("step", (play.reply,))) for play in live]):
                 play.episode.reward += step.reward
-                has_turns = not step.done and play.episode.turns < self._job.task.max_turns
+                has_turns = not step.done and play.episode.turns < self._spec.task.max_turns
                 if has_turns and self._observe(play, step.observations):
                     going_on.append(play)
             live = going_on
         for play, metrics in self._ask([(play, Call("end")) for play in plays if not play.failed]):
             play.episode.metrics = metrics
 
-    def _opened(self, play: _Play, messages: Messages) -> _Play:
+    def _opened(self, play: _Rollout, messages: Messages) -> _Rollout:
         if messages != _as_messages(play.row.prompt):
             as_text = isinstance(play.row.prompt, str)
-            with blaming(play.row, "what the environment's init returned"):
+            with template_errors(play.row, "what the environment's init returned"):
                 prompt = self._chat.prompt("\n".join(m["content"] for m in messages) if as_text else messages)
-            limit = min(self._job.max_prompt_tokens or self._context, self._context - 1)
+            limit = min(self._spec.max_prompt_tokens or self._context, self._context - 1)
             if not 0 < len(prompt) <= limit:
                 problem = (
                     f"the environment's init made a prompt of {len(prompt)} tokens. Keep to 1 to {limit}."
@@ -86,10 +104,10 @@ class Player:
             play.episode.prompt = prompt
         return play
 
-    def _observe(self, play: _Play, messages: Messages) -> bool:
+    def _observe(self, play: _Rollout, messages: Messages) -> bool:
         """False if the context has no room for another turn."""
         episode = play.episode
-        with blaming(play.row, "the environment's observation"):
+        with template_errors(play.row, "the environment's observation"):
             tokens = self._chat.observation(messages, episode.tokens[-1], isinstance(play.row.prompt, str))
         if len(tokens) >= self._room(episode):
             episode.truncated = True
@@ -100,8 +118,8 @@ class Player:
     def _room(self, episode: Episode) -> float:
         return self._context - len(episode.prompt) - len(episode.tokens)
 
-    def _reply(self, plays: Sequence[_Play], order: Order, version: int) -> None:
-        size = self._job.generation_batch_size
+    def _reply(self, plays: Sequence[_Rollout], order: RolloutRequest, version: int) -> None:
+        size = self._spec.generation_batch_size
         for batch in (plays[start : start + size] for start in range(0, len(plays), size)):
             completions = self._generator.generate([self._request(play, order) for play in batch], version)
             if len(completions) != len(batch) or not all(
@@ -121,8 +139,8 @@ class Player:
                 episode.truncated |= truncated
                 play.reply = self._chat.text(tokens)
 
-    def _request(self, play: _Play, order: Order) -> GenerationRequest:
-        episode, algorithm = play.episode, self._job.algorithm
+    def _request(self, play: _Rollout, order: RolloutRequest) -> GenerationRequest:
+        episode, algorithm = play.episode, self._spec.algorithm
         digest = hashlib.blake2b(f"{play.name} {episode.turns}".encode(), digest_size=7).digest()
         return GenerationRequest(
             (*episode.prompt, *episode.tokens),
@@ -132,18 +150,18 @@ class Player:
             int.from_bytes(digest, "little"),
         )
 
-    def _ask(self, calls: Sequence[tuple[_Play, Call]]) -> Iterator[tuple[_Play, Any]]:
+    def _ask(self, calls: Sequence[tuple[_Rollout, Call]]) -> Iterator[tuple[_Rollout, Any]]:
         """The plays whose call succeeded, each with its value."""
-        culprit = "the reward function" if self._job.task.reward else "the environment"
-        answers = self._pool.run([(play.seat, call) for play, call in calls])
+        source = "the reward function" if self._spec.task.reward else "the environment"
+        answers = self._pool.run([(play.slot, call) for play, call in calls])
         for (play, _), answer in zip(calls, answers, strict=True):
             if answer.bad_input:
                 raise RowError(play.row.where, answer.bad_input)
             if answer.leak:
-                play.group.leaks.append(f"{play.row.where}: {culprit} {answer.leak}")
+                play.group.leaks.append(f"{play.row.where}: {source} {answer.leak}")
             if answer.failure:
                 play.failed = True
-                play.group.failures.append(f"{play.row.where}: {culprit} {answer.failure}")
+                play.group.failures.append(f"{play.row.where}: {source} {answer.failure}")
             else:
                 yield play, answer.value
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trialhead.rl._worker.models import cache_argument, left_padded
+from trialhead.rl._models import cache_argument, left_padded
 from trialhead.rl.generation import Completion, GenerationRequest
 
 

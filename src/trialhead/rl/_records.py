@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
 
@@ -30,17 +28,3 @@ class Group(Struct):
 
     def has_signal(self) -> bool:
         return len({episode.reward for episode in self.episodes}) > 1
-
-
-class Order(NamedTuple):
-    """Play these rows."""
-
-    draws: tuple[tuple[int, int], ...]  # Each is a number that seeds the group, and a row.
-    samples: int
-    temperature: float
-    evaluating: bool = False
-
-    def share(self, index: int, among: int) -> Order:
-        """Shares are contiguous, so joining their results in order of rank keeps the order of the draws."""
-        count = len(self.draws)
-        return self._replace(draws=self.draws[count * index // among : count * (index + 1) // among])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trialhead.rl._worker.records import Episode, Group
+from trialhead.rl._records import Episode, Group
 from trialhead.rl.algorithms import GRPO
 
 

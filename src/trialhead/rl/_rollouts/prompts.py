@@ -7,24 +7,25 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trialhead.rl._job import Job
-from trialhead.rl._worker.records import Group, Order
+from trialhead.rl._records import Group
+from trialhead.rl._rollouts.runner import RolloutRequest
+from trialhead.rl._spec import RunSpec
 from trialhead.rl.algorithms import DAPO
 
 if TYPE_CHECKING:
-    from trialhead.rl._worker.rollouts import Pending, Rollouts
+    from trialhead.rl._rollouts.placement import Pending, Rollouts
 
 
-class Feed:
-    def __init__(self, job: Job, rollouts: Rollouts, rows: Sequence[int], position: int) -> None:
-        self._job, self._rollouts, self._rows = job, rollouts, rows
+class PromptBatches:
+    def __init__(self, spec: RunSpec, rollouts: Rollouts, rows: Sequence[int], position: int) -> None:
+        self._spec, self._rollouts, self._rows = spec, rollouts, rows
         self.position = position  # Prompts consumed. Those under way are drawn again after a restart.
         self._under_way: deque[Pending] = deque()
         self._epoch, self._shuffled = -1, list[int]()
 
     def take(self, step: int) -> tuple[list[Group], list[Group]]:
         """The groups to train on, and all that were sampled to find them."""
-        algorithm = self._job.algorithm
+        algorithm = self._spec.algorithm
         sampled = self._next_batch(step)
         if not isinstance(algorithm, DAPO):
             return sampled, sampled
@@ -36,13 +37,13 @@ class Feed:
         return [group for group in sampled if group.has_signal()][: algorithm.prompts_per_step], sampled
 
     def _next_batch(self, step: int) -> list[Group]:
-        algorithm, bound = self._job.algorithm, self._job.max_staleness
+        algorithm, bound = self._spec.algorithm, self._spec.max_staleness
         size = algorithm.prompts_per_step
         # Each step takes at least one batch, so one with `bound` before it is at most that stale in its turn.
         while len(self._under_way) <= min(bound, algorithm.steps - step):
             start = self.position + len(self._under_way) * size
             draws = tuple((number, self._row_at(number)) for number in range(start, start + size))
-            order = Order(draws, algorithm.samples_per_prompt, algorithm.temperature)
+            order = RolloutRequest(draws, algorithm.samples_per_prompt, algorithm.temperature)
             self._under_way.append(self._rollouts.submit(order))
         groups = self._under_way.popleft()()
         self.position += size
@@ -54,5 +55,5 @@ class Feed:
         epoch, place = divmod(number, len(self._rows))
         if epoch != self._epoch:
             self._epoch, self._shuffled = epoch, list(self._rows)
-            random.Random(f"{self._job.seed} {epoch}").shuffle(self._shuffled)
+            random.Random(f"{self._spec.seed} {epoch}").shuffle(self._shuffled)
         return self._shuffled[place]

@@ -13,14 +13,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from trialhead.rl._job import Job
+from trialhead.rl._spec import RunSpec
 from trialhead.rl.config import LoRA
 
 
-def load_tokenizer(job: Job) -> Any:
-    tokenizer: Any = AutoTokenizer.from_pretrained(job.model)
-    if job.chat_template is not None:
-        tokenizer.chat_template = job.chat_template
+def load_tokenizer(spec: RunSpec) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(spec.model)
+    if spec.chat_template is not None:
+        tokenizer.chat_template = spec.chat_template
     return tokenizer
 
 

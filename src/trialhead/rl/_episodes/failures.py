@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from trialhead.rl._worker.notes import note
-from trialhead.rl._worker.records import Group
+from trialhead.rl._notes import note
+from trialhead.rl._records import Group
 from trialhead.rl.errors import EpisodeError
 
 _EMPTY_STEPS = 3
 _MOST_KINDS = 20
 
 
-class Incidents:
+class FailureReporter:
     def __init__(self, steps: int) -> None:
         self._patience = min(_EMPTY_STEPS, steps)
         self._empty_steps = 0

@@ -11,10 +11,10 @@ import msgspec
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trialhead.rl._job import Job
-from trialhead.rl._worker import models
-from trialhead.rl._worker.learner import Learner
-from trialhead.rl._worker.notes import note
+from trialhead.rl import _models
+from trialhead.rl._learning.learner import Learner
+from trialhead.rl._notes import note
+from trialhead.rl._spec import RunSpec
 
 _OPTIMIZER, _PROGRESS = "optimizer.safetensors", "progress.json"
 
@@ -28,31 +28,31 @@ class Progress(msgspec.Struct):
     position: int = 0
 
     @classmethod
-    def at_start(cls, job: Job) -> Progress:
-        lora = job.lora
+    def at_start(cls, spec: RunSpec) -> Progress:
+        lora = spec.lora
         targets = lora and lora.target_modules and sorted(lora.target_modules)
         described = (
             f"LoRA(rank={lora.rank}, alpha={lora.alpha:g}, target_modules={targets})" if lora else "None"
         )
-        return cls(job.model, described, len(job.rows), job.seed)
+        return cls(spec.model, described, len(spec.rows), spec.seed)
 
 
-def save(folder: str | None, job: Job, learner: Learner, tokenizer: Any, progress: Progress) -> None:
+def save(folder: str | None, spec: RunSpec, learner: Learner, tokenizer: Any, progress: Progress) -> None:
     """Every learner calls it, and the one with a folder writes."""
 
     def gathered(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         return {name: tensor.cpu().contiguous() for name, tensor in tensors if folder}
 
     state = gathered(learner.whole_optimizer_state())
-    weights = gathered(learner.whole_weights()) if job.sharded or job.lora else None
+    weights = gathered(learner.whole_weights()) if spec.sharded or spec.lora else None
     if folder is None:
         return
     model = learner.model
     if weights:  # Merging would round the weights under training, and shards can't be saved as they are.
-        model = models.load_model(job.model, job.lora)
-        for name, weight in models.trainable(model).items():
+        model = _models.load_model(spec.model, spec.lora)
+        for name, weight in _models.trainable(model).items():
             weight.data = weights[name]
-    if job.lora:
+    if spec.lora:
         model.save_pretrained(os.path.join(folder, "adapter"), save_embedding_layers=False)
         model = model.merge_and_unload()
     for part in (model, tokenizer):
@@ -61,10 +61,10 @@ def save(folder: str | None, job: Job, learner: Learner, tokenizer: Any, progres
     Path(folder, _PROGRESS).write_bytes(msgspec.json.encode(progress))
 
 
-def read_progress(folder: str, job: Job) -> Progress:
+def read_progress(folder: str, spec: RunSpec) -> Progress:
     stored, now = (
         msgspec.json.decode(Path(folder, _PROGRESS).read_bytes(), type=Progress),
-        Progress.at_start(job),
+        Progress.at_start(spec),
     )
     if stored.lora != now.lora or (stored.model != now.model and not _has_moved(stored.model, now.model)):
         raise ValueError(
@@ -81,12 +81,12 @@ def read_progress(folder: str, job: Job) -> Progress:
     return msgspec.structs.replace(now, step=stored.step, position=stored.position)
 
 
-def load_model(folder: str, job: Job) -> Any:
-    if not job.lora:
-        return models.load_model(os.path.join(folder, "model"))
+def load_model(folder: str, spec: RunSpec) -> Any:
+    if not spec.lora:
+        return _models.load_model(os.path.join(folder, "model"))
     import peft
 
-    model = models.load_model(job.model, job.lora)
+    model = _models.load_model(spec.model, spec.lora)
     peft.set_peft_model_state_dict(
         model, load_file(os.path.join(folder, "adapter", "adapter_model.safetensors"))
     )

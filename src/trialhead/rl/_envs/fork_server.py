@@ -1,4 +1,4 @@
-"""Forks hosts on request. It is itself forked while the worker has no model, process group or CUDA state."""
+"""Forks sandbox processes. It is itself forked while the worker has no model, process group or CUDA state."""
 
 from __future__ import annotations
 
@@ -15,65 +15,65 @@ from typing import Any
 
 from trialhead._os import process_trees
 from trialhead._worker import frameworks, session, sigterm
-from trialhead.rl._envs.host import Host
+from trialhead.rl._envs.server import SandboxServer
 from trialhead.rl._envs.task import Task
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, task: Task) -> None:
         self._socket, theirs = socket.socketpair()
-        self._orders = Connection(os.dup(self._socket.fileno()))
+        self._requests = Connection(os.dup(self._socket.fileno()))
         self.pid = _fork(partial(self._serve, theirs, task))
         theirs.close()
 
     def spawn(self) -> tuple[int, Connection]:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._orders.send(None)
+            self._requests.send(None)
             socket.send_fds(self._socket, [b"\0"], [theirs.fileno()])
-        return self._orders.recv(), Connection(ours.detach())
+        return self._requests.recv(), Connection(ours.detach())
 
     def kill(self, pid: int) -> int:
-        """Ends a host and all that it started. Returns its exit code, which tells how a dead one died."""
-        self._orders.send(pid)
-        code: int = self._orders.recv()
+        """Ends a process and all that it started. Returns its exit code, which tells how a dead one died."""
+        self._requests.send(pid)
+        code: int = self._requests.recv()
         return code
 
     def close(self) -> None:
-        self._orders.close()
+        self._requests.close()
         self._socket.close()
         os.waitpid(self.pid, 0)
 
     def _serve(self, worker: socket.socket, task: Task) -> None:
-        self._orders.close()
+        self._requests.close()
         self._socket.close()
         session.set_current(None)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A preemption notice is for the worker to act on.
-        gc.freeze()  # A collection in a host would copy every page that it looks at.
+        gc.freeze()  # A collection in a child would copy every page that it looks at.
         process_trees.adopt_orphans()
-        orders, hosts = Connection(os.dup(worker.fileno())), set[int]()
+        requests, servers = Connection(os.dup(worker.fileno())), set[int]()
 
-        def become_host(fd: int) -> None:
-            orders.close()
+        def become_server(fd: int) -> None:
+            requests.close()
             worker.close()
-            _host(task, fd)
+            _run_server(task, fd)
 
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                if (pid := orders.recv()) is None:
+                if (pid := requests.recv()) is None:
                     (fd,) = socket.recv_fds(worker, 1, 1)[1]
-                    hosts.add(answer := _fork(partial(become_host, fd)))
+                    servers.add(answer := _fork(partial(become_server, fd)))
                     os.close(fd)
                 else:
-                    hosts.remove(pid)
+                    servers.remove(pid)
                     answer = _end(pid)
-                    _end_children_but(hosts)
-                orders.send(answer)
+                    _end_children_but(servers)
+                requests.send(answer)
         _end_children_but(set())
 
 
-def _host(task: Task, fd: int) -> None:
+def _run_server(task: Task, fd: int) -> None:
     os.setsid()  # So that code which signals its own process group hits nobody else.
     os.set_inheritable(fd, False)
     # The step under way must outlast a notice. Unlike SIG_IGN, a handler is not passed on to programs.
@@ -82,7 +82,7 @@ def _host(task: Task, fd: int) -> None:
     process_trees.adopt_orphans()
     frameworks.seed_generators(None)
     with contextlib.suppress(EOFError, ConnectionError):
-        Host(task).serve(Connection(fd))
+        SandboxServer(task).serve(Connection(fd))
 
 
 def _fork(run: Callable[[], Any]) -> int:
@@ -106,7 +106,7 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _end_children_but(hosts: set[int]) -> None:
-    while orphans := set(process_trees.children_of(os.getpid())) - hosts:
+def _end_children_but(servers: set[int]) -> None:
+    while orphans := set(process_trees.children_of(os.getpid())) - servers:
         for pid in orphans:
             _end(pid)

@@ -57,7 +57,7 @@ class _Columns(dict[str, Any]):
         raise error
 
 
-class Host:
+class SandboxServer:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._env: Any = None

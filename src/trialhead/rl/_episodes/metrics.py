@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trialhead.rl._episodes.chat import Chat
+from trialhead.rl._records import Episode, Group
 from trialhead.rl._rows import Row
-from trialhead.rl._worker.chat import Chat
-from trialhead.rl._worker.records import Episode, Group
 
 _SAMPLE_CHARACTERS = 600
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trialhead.rl._worker.batches import MicroBatch
-from trialhead.rl._worker.models import left_padded
+from trialhead.rl._learning.batches import MicroBatch
+from trialhead.rl._models import left_padded
 from trialhead.rl.algorithms import GRPO
 
 _MAX_LOG_RATIO = 20.0  # Keeps exp finite.

@@ -19,7 +19,7 @@ _REPLY = "\ue000reply\ue000"
 
 
 @contextlib.contextmanager
-def blaming(row: Row, what: str) -> Iterator[None]:
+def template_errors(row: Row, what: str) -> Iterator[None]:
     try:
         yield
     except TemplateError as error:
@@ -67,7 +67,7 @@ class Chat:
         return kept
 
     def _checked_length(self, row: Row) -> int:
-        with blaming(row, "the prompt"):
+        with template_errors(row, "the prompt"):
             length = len(self.prompt(row.prompt))
         if length == 0:
             raise RowError(row.where, "the prompt has no tokens. Does the model's folder have a tokenizer?")

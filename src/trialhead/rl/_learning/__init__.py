@@ -1,0 +1,1 @@
+"""The update: batches, losses, the optimiser, sharding and checkpoints."""

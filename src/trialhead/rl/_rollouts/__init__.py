@@ -1,0 +1,1 @@
+"""Runs episodes with a generator, on the learners or on rollout workers."""
