@@ -41,8 +41,8 @@ def _on(kind: type[ev.Event]) -> Callable[[_Step], _Step]:
 
 
 def _set_status(state: RunState, job: Job, status: Status, t: float) -> None:
-    state.pending.pop(job.id, None)
-    state.paused.pop(job.id, None)
+    if (state.pending.pop(job.id, None) or state.paused.pop(job.id, None)) and status != "RUNNING":
+        job.earlier_waits += ((job.queued_at, t),)
     state.counts[job.status] -= 1
     state.counts[status] = state.counts.get(status, 0) + 1
     job.status, job.wait = status, None
@@ -94,6 +94,7 @@ def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
         steering.limits, steering.planned = {}, None  # They are among this driver's settings.
         steering.stopped &= state.spec.planned_jobs == planned_before
     for job in (*state.pending.values(), *state.paused.values()):
+        job.earlier_waits += tuple((job.queued_at, it.last_event_at) for it in state.drivers[-2:-1])
         job.queued_at, job.wait = event.t, None
 
 

@@ -114,6 +114,7 @@ class Job(Struct, omit_defaults=True, weakref=True):
     ended_from: Status | None = None
     ended_at: float | None = None
     wait: Wait | None = None
+    earlier_waits: tuple[tuple[float, float], ...] = ()  # From and to. They led to no attempt.
     attempts: list[Attempt] = []
     live: Attempt | None = None
     row_count: int = 0  # Steps that were redone after a resume have replaced their earlier rows.
