@@ -58,6 +58,10 @@ def _set_resume_from(state: RunState, job: Job, checkpoint: int | None) -> None:
     job.resume_from = checkpoint
 
 
+def _is_rays(state: RunState) -> bool:
+    return bool(state.drivers) and state.drivers[-1].started.is_rays
+
+
 def _own_latest(job: Job) -> int | None:
     return job.checkpoints[-1] if job.checkpoints else None
 
@@ -199,6 +203,8 @@ def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
         submitted_at=event.t,
         queued_at=event.t,
         suggestion=event.suggestion,
+        parent=event.parent,
+        is_rays=_is_rays(state),
     )
     state.jobs[job.id] = state.pending[job.id] = job
     state.jobs_made += 1
@@ -216,7 +222,9 @@ def _job_waiting(state: RunState, event: ev.JobWaiting) -> None:
 def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
     job = state.jobs[event.job]
     source = None if event.resume_from is None else state.checkpoints[event.resume_from]
-    resumed = source.row.report if source and source.row else None
+    resumed = source.row.report if source and source.row else job.parent
+    if job.is_rays and not _is_rays(state):
+        job.folder, job.is_rays = f"{job.folder[:200] or job.id}_continued", False
     job.live = Attempt(
         event.attempt,
         len(state.drivers) - 1,
@@ -394,7 +402,7 @@ def _folders_found(state: RunState, event: ev.FoldersFound) -> None:
 @_on(ev.CheckpointBegun)
 def _checkpoint_begun(state: RunState, event: ev.CheckpointBegun) -> None:
     state.checkpoints[event.checkpoint] = StoredCheckpoint(
-        event.checkpoint, event.job, event.path, event.t, event.by_user
+        event.checkpoint, event.job, event.path, event.t, event.by_user, is_rays=_is_rays(state)
     )
     job = state.jobs[event.job]
     job.checkpoint_span = (

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from trialhead._model import events as ev
 from trialhead._model.resources import Node, Request, Slot, Wait
-from trialhead._model.specs import Failure, Reason, RunSpec, StoredFile
+from trialhead._model.specs import Failure, Parent, Reason, RunSpec, StoredFile
 from trialhead._model.values import Values
 
 Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]
@@ -89,6 +89,7 @@ class StoredCheckpoint(Struct, omit_defaults=True, weakref=True):
     reason: Reason | None = None  # Why it is gone.
     traced: bool = False  # See `CheckpointDeleting`.
     unconfirmed: bool = False  # See `CheckpointDeleted`.
+    is_rays: bool = False  # Ray wrote it, so it is never deleted.
 
     def metrics(self) -> Values:
         reported = self.row.report.metrics if self.row else {}
@@ -132,6 +133,8 @@ class Job(Struct, omit_defaults=True, weakref=True):
     gpu: list[ev.GpuSampled] = []
     returned: Values | None = None
     linked_runs: tuple[str, ...] = ()
+    parent: Parent | None = None
+    is_rays: bool = False  # Its folder is Ray's. Should it go on, it gets another.
 
     @property
     def ended(self) -> bool:

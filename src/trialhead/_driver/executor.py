@@ -307,9 +307,9 @@ class Executor:
             self._log("The policy", "asks for", command)
         match command:
             case cmd.Submit():
-                *fields, if_too_large = astuple(command)
+                *fields, if_too_large, parent = astuple(command)
                 try:
-                    run.record(ev.JobSubmitted(t, *fields))
+                    run.record(ev.JobSubmitted(t, *fields, parent=parent))
                 except RecordRefusedError as error:
                     raise ValueError(if_too_large or str(error)) from error
             case cmd.Stop():

@@ -98,6 +98,10 @@ class Launches:
         if attempt.number > 1:
             since = self._run.rows(job)[job.rewind_to - 1].report.t if job.rewind_to else 0.0
         if attempt.resume_from is None:
+            if parent := job.parent:
+                return m.ResumePoint(
+                    parent.checkpoint, parent.iteration, parent.total_s, parent.metrics, since
+                )
             return m.ResumePoint(rows_dropped_after=since)
         checkpoint = self._run.every_checkpoint[attempt.resume_from]
         return m.ResumePoint(

@@ -198,7 +198,8 @@ class Driver:
 
     def _start(self, config: DriverConfig) -> None:
         run = self.run
-        run.storage.write(layout.MARKER, b"")
+        if not (any(it.started.is_rays for it in run.state.drivers) and run.storage.exists(layout.MARKER)):
+            run.storage.write(layout.MARKER, b"")
         if run.state.created and run.state.in_other_sweep:
             run.record(ev.SweepRestored(run.now(), run.state.created.run_id))
         for event in unwritten_events(run.state, run.storage):

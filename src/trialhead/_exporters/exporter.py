@@ -134,7 +134,7 @@ class Exporter:
 
     def _files_of(self, job: Job) -> JobFiles | None:
         """Marks them for the next batch. A job has none before its first attempt."""
-        if not job.attempts:
+        if not job.attempts or job.is_rays:
             return None
         self._dirty[job.id] = None
         if (files := self._files.get(job.id)) is None:

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from trialhead._model.resources import Request, Slot
-from trialhead._model.specs import Reason, Severity
+from trialhead._model.specs import Parent, Reason, Severity
 from trialhead._model.values import Values
 
 Caller = tuple[int, int]  # A worker that waits for an answer, and its call's id.
@@ -33,6 +33,7 @@ class Submit(Command):
     tag: str = ""
     suggestion: Values | None = None
     if_too_large: str = ""  # The error's text, should the journal refuse it.
+    parent: Parent | None = None
 
 
 class Stop(Command):

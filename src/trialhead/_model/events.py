@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from trialhead._model.provenance import Provenance
 from trialhead._model.resources import Node, ProcessMemory, Request, Slot, Wait
-from trialhead._model.specs import Failure, Reason, RunSpec, Severity, StoredFile
+from trialhead._model.specs import Failure, Parent, Reason, RunSpec, Severity, StoredFile
 from trialhead._model.values import Values
 
 RunKind = Literal["tune", "train"]
@@ -61,6 +61,7 @@ class DriverStarted(Event, frozen=True):
     settings: Values = {}  # What a restore builds the run's plug-ins from.
     search: Values = {}  # For people: "space", "searcher" and "scheduler".
     provenance: Provenance | None = None
+    is_rays: bool = False  # Its events were read from Ray's files, which are never changed or deleted.
 
 
 class DriverStopped(Event, frozen=True):
@@ -119,6 +120,7 @@ class JobSubmitted(Event, frozen=True):
     varied: Values = {}  # The flat keys that the search chose, with their values.
     tag: str = ""
     suggestion: Values | None = None  # What a searcher returned, before it was merged into the config.
+    parent: Parent | None = None  # Where it starts while it has no checkpoint of its own.
 
 
 class JobWaiting(Event, frozen=True):

@@ -86,6 +86,19 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return (self.cause, str(self.exit_code))
 
 
+class Parent(Struct, frozen=True):
+    """The trial that another goes on from. The child's run has its own copy of all that it needs."""
+
+    run: str  # Its address at the time.
+    run_id: str  # Tells its sweep from a later one of that name. Empty for Ray's.
+    trial: str
+    checkpoint: str  # The copy, relative to the child's run.
+    iteration: int  # At that checkpoint, like the next two.
+    total_s: float
+    metrics: Values
+    curve: str  # Names the object file with its reports until then, after those of its own parents.
+
+
 class StoredFile(Struct, frozen=True, array_like=True):
     """One line of a checkpoint's manifest."""
 
