@@ -16,7 +16,10 @@ MAX_NAMED = 3
 
 
 def value(item: Any, width: int = 40) -> str:
-    return format_number(item) if isinstance(item, float) else clip(repr(item), width)
+    if not isinstance(item, float):
+        return clip(repr(item), width)
+    # One that somebody typed, such as 0.99995, is given whole.
+    return typed if abs(item) < 1e4 and float(typed := f"{item:.6g}") == item else format_number(item)
 
 
 def clip(text: str, width: int) -> str:
@@ -36,7 +39,8 @@ def percent(part: float, whole: float) -> str:
 
 
 def label(job: Job) -> str:
-    return job.id if job.name.endswith(job.id) else clip(job.name, 40)
+    name = job.id if job.name.endswith(job.id) else job.name
+    return name if len(name) <= 40 else f"{name[:18]}...{name[-19:]}"
 
 
 def name(run: History, job: Job) -> str:

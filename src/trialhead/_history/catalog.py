@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
@@ -34,6 +35,7 @@ _PACKED: dict[str, str] = {  # The array type of each column that has one. The o
 _STATES: tuple[CheckpointState, ...] = get_args(CheckpointState)
 NOT_PAGED = -1
 MAX_NAMED_DELETIONS = 4
+MAX_REASONS = 4  # For which one line of code raises.
 
 
 def _digest(run: Records, job: Job) -> tuple[Any, ...]:
@@ -204,7 +206,21 @@ class Failed(NamedTuple):
 
 def by_cause(cases: Iterable[Failed]) -> list[list[Failed]]:
     """Groups the failures that a user would call the same error, the commonest first."""
-    groups: dict[tuple[str, ...], list[Failed]] = {}
+    lines = _grouped(cases, lambda digest: digest.signature)
+    return sorted((group for line in lines for group in _by_message(line)), key=len, reverse=True)
+
+
+def _by_message(cases: list[Failed]) -> list[list[Failed]]:
+    """A line may raise for several reasons. A number that is new in every trial is no reason of its own."""
+    exact = _grouped(cases, lambda digest: digest.message)
+    if len(exact) <= min(MAX_REASONS, len({case.job_index for case in cases}) - 1):
+        return exact
+    worded = _grouped(cases, lambda digest: re.sub(r"[-+]?\d[\w.+-]*", "0", digest.message))
+    return worded if len(worded) <= MAX_REASONS else [cases]
+
+
+def _grouped(cases: Iterable[Failed], key: Callable[[FailureDigest], object]) -> list[list[Failed]]:
+    groups: dict[object, list[Failed]] = {}
     for case in cases:
-        groups.setdefault(case.digest.signature, []).append(case)
-    return sorted(groups.values(), key=len, reverse=True)
+        groups.setdefault(key(case.digest), []).append(case)
+    return list(groups.values())

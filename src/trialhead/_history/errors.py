@@ -20,6 +20,7 @@ FailureKind = Literal[
     "memory", "gpu-memory", "start", "mismatch", "hang", "storage", "infeasible", "preemption", "error"
 ]
 
+MAX_MESSAGE = 200
 _KINDS_OF_ERRORS: dict[str, FailureKind] = {
     "MemoryError": "memory",
     "OutOfMemoryError": "memory",
@@ -42,6 +43,7 @@ class FailureDigest(NamedTuple):
     kind: FailureKind | None  # None where no attempt was to blame.
     signature: tuple[str, ...]
     is_final: bool
+    message: str = ""  # The first line of an exception that the user's code raised.
 
 
 class _HasObjects(Protocol):
@@ -87,10 +89,17 @@ def final_failure(job: Job) -> Failure | None:
 def failures_of(job: Job) -> tuple[FailureDigest, ...]:
     failed = [(at, attempt.failure) for at, attempt in enumerate(job.attempts) if attempt.failure]
     last = failed[-1][0] if job.failure else None
-    digests = [FailureDigest(at, _kind_of(it), it.signature(), at == last) for at, it in failed]
+    digests = [_digest(at, it, at == last) for at, it in failed]
     if job.failure is None and (final := final_failure(job)):
         digests.append(FailureDigest(-1, None, final.signature(), True))
     return tuple(digests)
+
+
+def _digest(attempt: int, failure: Failure, is_final: bool) -> FailureDigest:
+    kind = _kind_of(failure)
+    is_raised = kind == "error" and failure.error_types
+    message = failure.message.strip().partition("\n")[0][:MAX_MESSAGE] if is_raised else ""
+    return FailureDigest(attempt, kind, failure.signature(), is_final, message)
 
 
 def type_names(failure: Failure) -> list[str]:

@@ -30,7 +30,7 @@ from trialhead._model.version import VERSION
 PAGES, SNAPSHOT = f"{layout.CACHE}/pages", f"{layout.CACHE}/snapshot"
 _FIELDS = [kind.__struct_fields__ for kind in (RunState, Job, Attempt, Summary, StoredCheckpoint)]
 # The checksums start from this, so what another version wrote reads as damaged.
-_SEED = zlib.crc32(repr((VERSION, sys.byteorder, COLUMNS, _FIELDS)).encode())
+_SEED = zlib.crc32(repr((VERSION, sys.byteorder, COLUMNS, _FIELDS, FailureDigest._fields)).encode())
 _JOB_INDEXES = ("jobs", "pending", "paused", "live")
 
 

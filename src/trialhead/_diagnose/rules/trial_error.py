@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -19,6 +20,7 @@ from trialhead._model.units import count_of, format_duration, listing
 
 CODE = "trial-error"
 MAX_GROUPS = 8
+MAX_MESSAGES = 5
 TRACEBACK_LINES = 8
 _MENDED = "Once the cause is mended,"
 
@@ -62,6 +64,13 @@ def _finding(run: History, facts: Facts, cases: list[Failed]) -> Finding:
     trait = shared_trait(run, jobs, completed(run).without(jobs_of(run, cases)))
     if len(jobs) > 1:
         evidence.append(f"The same happened in {w.names(run, jobs[1:])}.")
+    messages = Counter({it.job_index: it.digest.message for it in final or cases}.values())
+    if len(messages) > 1:
+        counted = [
+            f"{count_of(count, 'trial')}: {text}" for text, count in messages.most_common(MAX_MESSAGES)
+        ]
+        counted += [f"and {len(messages) - MAX_MESSAGES:,} more"] * (len(messages) > MAX_MESSAGES)
+        evidence.append("\n".join(["The messages differ:", *counted]))
     if trait:
         evidence.append(trait.describe(len(jobs), "finished"))
     repeats = sum(case.job_index == job.index for case in cases)
@@ -71,7 +80,8 @@ def _finding(run: History, facts: Facts, cases: list[Failed]) -> Finding:
         evidence.append(f"Its own run may say more:\n{w.command('why', job.linked_runs[-1])}")
     fix = _known_fix(run, failure, evidence)
     if not fix and final:
-        cure = f"Mend the error, or keep {trait.condition} out of param_space. Then" if trait else _MENDED
+        avoided = trait and trait.is_worth_avoiding and trait.condition
+        cure = f"Mend the error, or keep {avoided} out of param_space. Then" if avoided else _MENDED
         fix = f"{cure} {_run_again(run, facts)}"
     outcome = (
         "failed"
@@ -85,7 +95,8 @@ def _finding(run: History, facts: Facts, cases: list[Failed]) -> Finding:
     return Finding(
         CODE,
         "error" if final else "info" if recovered and (mended or len(cases) == 1) else "warning",
-        f"{w.capital(w.who(run, jobs))} {outcome}: {w.first_line(failure.message)}",
+        f"{w.capital(w.who(run, jobs))} {outcome}: {w.first_line(failure.message)}"
+        + f" (and {count_of(len(messages) - 1, 'other message')})" * (len(messages) > 1),
         tuple(evidence),
         fix,
         ids(jobs_of(run, cases)),
@@ -95,7 +106,7 @@ def _finding(run: History, facts: Facts, cases: list[Failed]) -> Finding:
             "where": failure.where,
             "shared": trait and trait.condition,
         },
-        topic=" ".join(failure.signature()),
+        topic=" ".join((*failure.signature(), cases[0].digest.message)),
         announced=True,
     )
 

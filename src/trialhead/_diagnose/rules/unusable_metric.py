@@ -110,7 +110,7 @@ def _diverged(
     fix = _USUAL_CAUSES
     if trait := shared_trait(run, jobs, fine):
         evidence.append(trait.describe(len(jobs), "stayed finite"))
-        fix = f"Keep {trait.condition} out of param_space."
+        fix = f"Keep {trait.condition} out of param_space." if trait.is_worth_avoiding else fix
     if fine:
         evidence.append("Such trials rank below all others, and are never the best result.")
     return Finding(
