@@ -1,5 +1,6 @@
 """`trialhead timeline`, on real runs whose events are put in a known order."""
 
+import itertools
 import json
 import shutil
 import tempfile
@@ -12,9 +13,11 @@ from trialhead.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import trialhead
 from tests.support.polling import wait_until
-from tests.support.scripted_run import ScriptedRun
+from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.support.sweeps import report_saved, sweep
 from trialhead import train, tune
+from trialhead._model import events as ev
+from trialhead._model.specs import Reason
 
 
 def lanes_of(command, run):
@@ -117,3 +120,27 @@ def test_bad_input_is_named(command, tmp_path):
         status, _, error = command(name, tmp_path / "rum", "-o", tmp_path / "file")
         assert status == 2 and f"Runs nearby: {tmp_path / 'run'}" in error
     assert not (tmp_path / "file").exists()
+
+
+def test_a_restore_leaves_the_past_as_it_was(command, tmp_path):
+    run = ScriptedRun(tmp_path / "run")
+    run.now = itertools.count(time.time()).__next__
+    gang, queued = run.start(run.submit(ranks=2)), run.submit()
+    for step in (1, 2):
+        run.emit(ev.Reported, gang.id, step, {}, 0.25, step, barrier_s=(0.5, 0.0))
+    run.fail(gang, failure_of(OSError()), retry=True)
+    run.emit(ev.DriverStopped, "interrupted", Reason("interrupted", "Ctrl-C"))
+    before = [span for spans in lanes_of(command, tmp_path / "run").values() for span in spans]
+    assert seconds(before, "barrier") == 1 and seconds(before, "waiting") > 5
+
+    run.start_driver()
+    run.report(run.start(gang), {})
+    run.finish(gang)
+    run.finish(run.start(queued))
+    run.close()
+    after = [span for spans in lanes_of(command, tmp_path / "run").values() for span in spans]
+    end = max(span["ts"] + span["dur"] for span in before)
+    past = [
+        [(it["ts"], it["dur"], it["name"]) for it in spans if it["ts"] < end] for spans in (before, after)
+    ]
+    assert sorted(past[0]) == sorted(past[1])

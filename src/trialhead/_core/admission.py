@@ -5,8 +5,8 @@ from __future__ import annotations
 from trialhead._core.pool import Pool
 from trialhead._core.retries import pause_left
 from trialhead._core.state import Job, RunState
-from trialhead._model.resources import Node, Request, Wait, describe, total
-from trialhead._model.units import count_of, format_bytes
+from trialhead._model.resources import Node, Request, Resources, Wait, describe, total
+from trialhead._model.units import count_of, format_amount, format_bytes
 
 
 def concurrency_wait(state: RunState, starting: int = 0) -> Wait | None:
@@ -41,10 +41,31 @@ def memory_wait(state: RunState, job: Job, limit: int, typical: int) -> Wait | N
 
 
 def resource_wait(request: Request, pool: Pool) -> Wait:
+    have = ", ".join(format_amount(*it) for it in _too_few(request, pool).items())
+    return Wait("resources", describe(total(request.smallest().bundles)) + f" ({have} free)" * bool(have))
+
+
+def _too_few(request: Request, pool: Pool) -> Resources:
+    """What is free of each resource that the request needs more of."""
     asked, free = total(request.smallest().bundles), pool.free()
-    short = {name: max(0, free.get(name, 0)) for name in asked if asked[name] > free.get(name, 0)}
-    have = ", ".join(f"{amount:g} {name}" for name, amount in short.items() if name != "memory")
-    return Wait("resources", f"{describe(asked)}" + (f" ({have} free)" if have else ""))
+    return {name: max(0, free.get(name, 0)) for name in asked if asked[name] > free.get(name, 0)}
+
+
+def _pool_of(state: RunState) -> Pool:
+    return Pool(state.nodes, (slot for job in state.live.values() for slot in job.attempts[-1].slots))
+
+
+def holders_of(state: RunState, request: Request) -> tuple[list[str], list[Job]]:
+    """The resources that the request waits for, and the jobs that hold any of them.
+
+    Where enough of each is free but not in one place, these are all that it asks for.
+    """
+    scarce = list(_too_few(request, _pool_of(state)) or total(request.smallest().bundles))
+    return scarce, [
+        job
+        for job in state.live.values()
+        if any(slot.resources.get(name) for slot in job.attempts[-1].slots for name in scarce)
+    ]
 
 
 def wait_of(state: RunState, job: Job) -> Wait | None:
@@ -65,9 +86,9 @@ def wait_of(state: RunState, job: Job) -> Wait | None:
     recorded = job.wait or next(it for it in state.pending.values() if not pause_left(it, now)).wait
     if recorded and recorded.kind not in ("resources", "concurrency"):
         return recorded
-    pool = Pool(state.nodes, (slot for other in state.live.values() for slot in other.attempts[-1].slots))
+    pool = _pool_of(state)
     if pool.place(job.request):
         return Wait("scheduler", "its turn to start")
-    holders = list(state.live)
+    holders = [it.id for it in holders_of(state, job.request)[1]]
     names = ", ".join(holders) if len(holders) <= 4 else count_of(len(holders), "running trial")
-    return Wait("resources", f"{resource_wait(job.request, pool).detail}; held by {names}")
+    return Wait("resources", resource_wait(job.request, pool).detail + f"; held by {names}" * bool(names))

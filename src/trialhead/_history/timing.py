@@ -41,6 +41,8 @@ def ready_at(attempt: Attempt) -> float | None:
 def split_of(job: Job, until: float, rank: int | None = None) -> Split:
     """Of one rank, or of the average one. An attempt that has not ended counts up to `until`."""
     split, summary, running = Split(), job.summary, 0.0
+    for start, end in job.earlier_waits:
+        split.waiting += end - start
     for attempt in job.attempts:
         end = attempt.ended_at or until
         ready = ready_at(attempt) or end

@@ -16,7 +16,7 @@ from trialhead._history.leaderboard import Leaderboard
 from trialhead._model.units import format_duration
 from trialhead._model.values import Values, flatten
 from trialhead._present.gpus import gpu_columns
-from trialhead._present.text import align, format_value, one_line, width_of
+from trialhead._present.text import align, format_value, one_line, shortened, width_of
 
 MAX_PARAMETERS = 6
 MAX_METRICS = 4
@@ -84,15 +84,17 @@ def _state_word(status: str, cancelled: bool, reason: str | None) -> str:
     return "finished" if reason is None or reason in _RAN_ITS_COURSE else "stopped"
 
 
-def label_of(job: Job) -> str:
+def label_of(job: Job, width: int = 32) -> str:
     """The id, unless the user named the trial."""
-    return one_line(job.id if job.name.endswith(job.id) else job.name, 32)
+    return shortened(job.id if job.name.endswith(job.id) else job.name, width)
 
 
 def chosen_values(run: History, job: Job) -> Values:
     """What the search chose, as it was at the latest report. With nothing chosen, the whole config."""
     flat = flatten(job.result_config, run.spec.delimiter)
-    return {key: flat.get(key, value) for key, value in job.varied.items()} or flat
+    chosen = {key: flat.get(key, value) for key, value in job.varied.items()}
+    # A choice of dicts is split into their keys.
+    return {key: flat.get(key, it) for key, it in flatten(chosen, run.spec.delimiter).items()} or flat
 
 
 def reported_values(run: History, row: Row) -> Values:

@@ -24,6 +24,12 @@ def one_line(text: str, width: int | None = None) -> str:
     return text if width is None or len(text) <= width else text[: max(width - 3, 1)] + "..."
 
 
+def shortened(text: str, width: int) -> str:
+    """On one line, and cut in the middle, since names that are alike mostly differ at their ends."""
+    text, tail = one_line(text), (width - 2) // 2
+    return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
+
+
 def output_line(line: str) -> str:
     """What a terminal would leave of a line that a worker printed: no colours, and a bar's last state."""
     if line.isprintable():

@@ -5,11 +5,13 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from trialhead._core.rows import waits_of_ranks
 from trialhead._core.state import Attempt, Job
 from trialhead._history.history import History
+from trialhead._journal import read_journal
 from trialhead._model import events as ev
 from trialhead._present.tables import label_of
 
@@ -48,13 +50,12 @@ def lanes_of(run: History, until: float) -> list[Lane]:
     waits: list[list[Span]] = []
     uploads: list[list[Span]] = []
     hosts = {node.id: node.host for node in run.state.nodes}
-    for job in run.all_jobs:
+    jobs = list(run.all_jobs)
+    reports = _reports_of(run, jobs)
+    for job in jobs:
         waits += ([span] for span in waits_of(job, until))
-        reports: dict[int, list[ev.Reported]] = defaultdict(list)
-        for row in run.rows(job):
-            reports[row.attempt.number].append(row.report)
         for attempt in job.attempts:
-            meetings = _meetings(run, attempt, reports[attempt.number])
+            meetings = _meetings(run, reports.get((job.id, attempt.number), ()))
             uploads += (
                 [Span(it.at, it.report.t, "upload", job, attempt.number)]
                 for it in meetings
@@ -75,15 +76,40 @@ def lanes_of(run: History, until: float) -> list[Lane]:
 
 
 def waits_of(job: Job, until: float) -> Iterator[Span]:
-    periods = [(attempt.queued_at, attempt.started_at, attempt.number) for attempt in job.attempts]
-    if job.status in ("PENDING", "PAUSED") or not job.attempts:
-        periods.append((job.queued_at, job.ended_at or until, len(job.attempts) + 1))
+    periods = [(it.queued_at, it.started_at, it.number) for it in job.attempts]
+    for start, end in job.earlier_waits:
+        periods.append((start, end, 1 + sum(it.started_at < end for it in job.attempts)))
+    if job.status in ("PENDING", "PAUSED"):
+        periods.append((job.queued_at, until, len(job.attempts) + 1))
     for start, end, number in periods:
         if end - start >= SHORTEST_WAIT_S:
             yield Span(start, end, "waiting", job, number)
 
 
-def _meetings(run: History, attempt: Attempt, reports: Sequence[ev.Reported]) -> list[_Meeting]:
+def _reports_of(run: History, jobs: Sequence[Job]) -> dict[tuple[str, int], list[ev.Reported]]:
+    """By job and attempt, where ranks may have waited or uploaded.
+
+    Steps that were redone after a resume have left the results, so only the journal still has them.
+    """
+    reports: dict[tuple[str, int], list[ev.Reported]] = {}
+    redone: dict[tuple[str, int], list[ev.Reported]] = {}
+    for job in jobs:
+        if job.checkpoints_begun or any(len(it.slots) > 1 for it in job.attempts):
+            for row in run.rows(job):
+                reports.setdefault((job.id, row.attempt.number), []).append(row.report)
+            keys = (((job.id, it.number), it.reports) for it in job.attempts)
+            redone |= {key: [] for key, made in keys if len(reports.get(key, ())) < made}
+    attempts: dict[str, int] = {}
+    # The journal of a live run may be ahead of what was read.
+    for event in islice(read_journal(run.storage, tolerant=True), run.events) if redone else ():
+        if isinstance(event, ev.AttemptStarted):
+            attempts[event.job] = event.attempt
+        elif isinstance(event, ev.Reported) and (key := (event.job, attempts[event.job])) in redone:
+            redone[key].append(event)
+    return reports | redone
+
+
+def _meetings(run: History, reports: Sequence[ev.Reported]) -> list[_Meeting]:
     """Only the reports at which someone waited or uploaded. A report is recorded after its upload."""
 
     def arrival(report: ev.Reported) -> float:
@@ -92,8 +118,6 @@ def _meetings(run: History, attempt: Attempt, reports: Sequence[ev.Reported]) ->
     def step_of(report: ev.Reported) -> float:
         return report.step_s + (report.barrier_s[0] if report.barrier_s else 0.0)
 
-    if len(attempt.slots) == 1 and all(report.checkpoint is None for report in reports):
-        return []
     meetings: list[_Meeting] = []
     at = uploading_until = 0.0
     for report, following in zip(reports, [*reports[1:], None], strict=False):
