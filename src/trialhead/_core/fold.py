@@ -26,7 +26,7 @@ def apply(state: RunState, event: ev.Event) -> None:
         _STEPS[kind](state, event)
     elif not state.in_other_sweep:
         _STEPS[kind](state, event)
-        if state.drivers:
+        if state.drivers and not state.cleaned:
             state.drivers[-1].last_event_at = event.t
     elif isinstance(event, ev.JobSubmitted):
         state.other_folders.add(event.folder)
@@ -91,6 +91,7 @@ def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
         call = _RESTORED_PATH_END.sub(sweep_address("", state.only_sweep), event.resume_call, count=1)
         event = replace(event, resume_call=call)
     state.drivers.append(Driver(event, event.t))
+    state.cleaned = False
     planned_before = state.spec.planned_jobs
     state.spec, state.nodes, state.search_ended = event.spec, event.nodes, None
     if steering := state.steering:
@@ -450,6 +451,11 @@ def _withdraw(state: RunState, checkpoint: StoredCheckpoint, reason: Reason, t: 
     for job in state.jobs.values() if checkpoint.borrowers else (owner,):
         if job.resume_from == checkpoint.id:
             _set_resume_from(state, job, _own_latest(job))
+
+
+@_on(ev.CleaningBegun)
+def _cleaning_begun(state: RunState, event: ev.CleaningBegun) -> None:
+    state.cleaned = True
 
 
 @_on(ev.CheckpointDeleting)

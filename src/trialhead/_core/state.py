@@ -204,6 +204,7 @@ class RunState(Struct):
     in_other_sweep: bool = False  # The journal's latest events are not this sweep's.
     other_folders: set[str] = set()  # Of the jobs of the other sweeps.
     found_folders: set[str] = set()  # With files that aren't ours to overwrite or delete.
+    cleaned: bool = False  # Since the latest driver, so the latest events are not that one's.
     # Indexes into `jobs`, in the order of arrival.
     pending: dict[str, Job] = {}
     paused: dict[str, Job] = {}

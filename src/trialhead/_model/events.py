@@ -96,7 +96,7 @@ class Steered(Event, frozen=True):
 
     request: str
     number: int  # Its place in this driver's inbox.
-    action: Literal["stop", "pause", "resume", "add", "set", "nothing", "refused"]
+    action: Literal["stop", "pause", "resume", "add", "set", "clean", "nothing", "refused"]
     message: str
     target: str | None = None  # A job, which `add` has yet to make. None is the whole sweep.
     values: Values = {}  # The keys given to `add` or `set`.
@@ -286,6 +286,10 @@ class CheckpointMoved(Event, frozen=True):
     path: str
 
 
+class CleaningBegun(Event, frozen=True):
+    """`trialhead clean` holds the lease. What follows is no driver's, until the next one starts."""
+
+
 class CheckpointDeleting(Event, frozen=True):
     checkpoint: int
     reason: Reason
@@ -337,6 +341,7 @@ AnyEvent = (
     | CheckpointCommitted
     | CheckpointValidated
     | CheckpointMoved
+    | CleaningBegun
     | CheckpointDeleting
     | CheckpointDeleted
     | CheckpointLost

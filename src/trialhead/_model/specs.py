@@ -30,6 +30,7 @@ class Retention(Struct, frozen=True, omit_defaults=True):
     keep_best_trials: int | None = None  # Across the run: only so many finished jobs keep checkpoints.
     order_guessed: bool = False  # Nothing says which way `score` is better, so the other extreme stays too.
     spared: tuple[Objective, ...] = ()  # The best by each stays too: those of the sweep around a trainer.
+    max_total_bytes: int | None = None  # Across the run.
 
 
 class RetryLimits(Struct, frozen=True, omit_defaults=True):
@@ -51,6 +52,7 @@ class RunSpec(Struct, frozen=True, omit_defaults=True):
     attempt_timeout_s: float | None = None
     delimiter: str = "/"
     repeat: int = 1  # How often a `Repeater` runs each config.
+    objectives: tuple[Objective, ...] = ()  # Two or more, or none. Their front is the best.
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
