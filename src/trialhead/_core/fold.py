@@ -10,10 +10,21 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from trialhead._core.rows import metric_of, waits_of_ranks
-from trialhead._core.state import Attempt, Driver, Job, Row, RunState, Status, Steering, StoredCheckpoint
+from trialhead._core.state import (
+    Attempt,
+    Confirmation,
+    Driver,
+    Job,
+    Placing,
+    Row,
+    RunState,
+    Status,
+    Steering,
+    StoredCheckpoint,
+)
 from trialhead._model import events as ev
 from trialhead._model.layout import sweep_address
-from trialhead._model.specs import Reason
+from trialhead._model.specs import ConfirmedLeader, Reason
 
 _Step = TypeVar("_Step", bound=Callable[[RunState, Any], None])
 _STEPS: dict[type[ev.Event], Callable[[RunState, Any], None]] = {}
@@ -93,9 +104,11 @@ def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
     state.drivers.append(Driver(event, event.t))
     state.cleaned = False
     planned_before = state.spec.planned_jobs
+    if state.confirmation and event.spec.objective != state.spec.objective:
+        _set_verdict(state.confirmation, None)
     state.spec, state.nodes, state.search_ended = event.spec, event.nodes, None
+    _plan(state, event.spec.planned_jobs)
     if steering := state.steering:
-        _plan(state, steering, event.spec.planned_jobs)
         steering.limits, steering.planned = {}, None  # They are among this driver's settings.
         steering.stopped &= state.spec.planned_jobs == planned_before
     for job in (*state.pending.values(), *state.paused.values()):
@@ -159,12 +172,13 @@ def _steered(state: RunState, event: ev.Steered) -> None:
             )
             if "num_samples" in event.values:
                 steering.planned = event.planned
-                _plan(state, steering, event.planned)
+                _plan(state, event.planned)
 
 
-def _plan(state: RunState, steering: Steering, searched: int | None) -> None:
-    planned = None if searched is None else searched + len(steering.added) + len(steering.to_add)
-    state.spec = replace(state.spec, planned_jobs=planned)
+def _plan(state: RunState, searched: int | None) -> None:
+    added = len(state.steering.added) + len(state.steering.to_add) if state.steering else 0
+    reruns = len(state.confirmation.runs) if state.confirmation else 0
+    state.spec = replace(state.spec, planned_jobs=None if searched is None else searched + added + reruns)
 
 
 def _end_pause(state: RunState, steering: Steering, t: float) -> None:
@@ -183,6 +197,40 @@ def _release(state: RunState, steering: Steering, t: float) -> None:
             else:
                 _set_status(state, job, "PENDING", t)
                 state.pending = {job.id: job, **state.pending}
+
+
+@_on(ev.ConfirmationPlanned)
+def _confirmation_planned(state: RunState, event: ev.ConfirmationPlanned) -> None:
+    confirmation = state.confirmation = state.confirmation or Confirmation()
+    confirmation.leaders, confirmation.seeds, before = event.leaders, event.seeds, len(confirmation.runs)
+    # Seed by seed, so that a run which is stopped has whole rounds.
+    confirmation.runs = {
+        f"{it}_s{number}": (it, seed) for number, seed in enumerate(event.seeds, 1) for it in event.leaders
+    }
+    if (planned := state.spec.planned_jobs) is not None:
+        state.spec = replace(state.spec, planned_jobs=planned + len(confirmation.runs) - before)
+    _set_verdict(confirmation, None)
+
+
+@_on(ev.Confirmed)
+def _confirmed(state: RunState, event: ev.Confirmed) -> None:
+    assert state.confirmation
+    _set_verdict(state.confirmation, event.leaders)
+
+
+def _reopen(confirmation: Confirmation) -> None:
+    if confirmation.verdict is not None:
+        _set_verdict(confirmation, None)
+
+
+def _set_verdict(confirmation: Confirmation, verdict: tuple[ConfirmedLeader, ...] | None) -> None:
+    """The runs that stand for the leaders come first, then the leaders' own trials. Other runs come last."""
+    placings = dict.fromkeys(confirmation.runs, Placing(-1))
+    for place, leader in enumerate(reversed(verdict or ()), 1):
+        if leader.result:
+            placings[leader.result] = Placing(len(confirmation.leaders) + place, leader.mean, leader.n)
+            placings[leader.trial] = Placing(place)
+    confirmation.verdict, confirmation.placings = verdict, placings
 
 
 @_on(ev.PluginSaved)
@@ -211,6 +259,10 @@ def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
     state.jobs_made += 1
     if state.steering and job.id in state.steering.to_add:
         state.steering.added[job.index] = state.steering.to_add.pop(job.id)
+    if confirmation := state.confirmation:
+        if job.id in confirmation.runs:
+            confirmation.indexes.append(job.index)
+        _reopen(confirmation)
     state.counts["PENDING"] = state.counts.get("PENDING", 0) + 1
 
 
@@ -390,6 +442,8 @@ def _job_reopened(state: RunState, event: ev.JobReopened) -> None:
     job.reason, job.ended_at, job.failures = event.reason, None, {}
     job.cancelled = job.awaits_save = False
     job.returned = None
+    if state.confirmation:
+        _reopen(state.confirmation)
     if event.from_scratch:
         _set_resume_from(state, job, None)
     _set_status(state, job, "PENDING", event.t)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
 from trialhead._model import events as ev
 from trialhead._model.resources import Node, Request, Slot, Wait
-from trialhead._model.specs import Failure, Parent, Reason, RunSpec, StoredFile
+from trialhead._model.specs import ConfirmedLeader, Failure, Parent, Reason, RunSpec, StoredFile
 from trialhead._model.values import Values
 
 Status = Literal["PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"]
@@ -186,6 +186,33 @@ class Steering(Struct):
         return self.paused_at is not None or job.id in self.held
 
 
+class Placing(NamedTuple):
+    """Where a confirmation puts a job, whatever its own score. Any other job has place 0."""
+
+    place: int  # Higher is better.
+    mean: float | None = None  # As reported. Only for the run that stands for its config.
+    runs: int = 1
+
+
+class Confirmation(Struct):
+    """The search's leaders, run again under fresh seeds."""
+
+    leaders: tuple[str, ...] = ()
+    seeds: tuple[int, ...] = ()
+    runs: dict[str, tuple[str, int]] = {}  # The leader and the seed, by the id that each has or is to get.
+    indexes: list[int] = []  # Of those that have been made.
+    verdict: tuple[ConfirmedLeader, ...] | None = None
+    placings: dict[str, Placing] = {}  # By job. Replaced whole, so that a reader can see that it changed.
+
+    @property
+    def winner(self) -> ConfirmedLeader | None:
+        return next((it for it in (self.verdict or ())[:1] if it.result), None)
+
+    def is_open_for(self, job: str) -> bool:
+        """Whether the job is a run that may yet turn out to be the best result."""
+        return self.verdict is None and job in self.runs
+
+
 class RunState(Struct):
     created: ev.RunCreated | None = None
     drivers: list[Driver] = []
@@ -199,6 +226,7 @@ class RunState(Struct):
     plugins: dict[str, Values] = {}
     search_ended: Reason | None = None
     steering: Steering | None = None  # None until a user steers.
+    confirmation: Confirmation | None = None  # None until the leaders are chosen.
     sweeps: list[ev.RunCreated] = []  # All that ran under this name, oldest first.
     only_sweep: int | None = None  # Which of them this state is of, from 1. None is the newest.
     in_other_sweep: bool = False  # The journal's latest events are not this sweep's.
@@ -230,8 +258,15 @@ class RunState(Struct):
         return (self.elapsed_s(now) if paused_at is None else paused_at) - self.steering.paused_s
 
     def searched_before(self, index: int) -> int:
-        """How many of the jobs before this one the search made. Users added the others."""
-        return index - sum(it < index for it in self.steering.added) if self.steering else index
+        """How many of the jobs before this one the search made. Users or a confirmation added the others."""
+        added = sum(it < index for it in self.steering.added) if self.steering else 0
+        return (
+            index - added - (sum(it < index for it in self.confirmation.indexes) if self.confirmation else 0)
+        )
+
+    def confirms(self, job: str) -> tuple[str, int] | None:
+        """The leader that the job runs again, and its seed. None for any other job."""
+        return self.confirmation.runs.get(job) if self.confirmation else None
 
 
 class Records(Protocol):

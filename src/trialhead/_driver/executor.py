@@ -53,6 +53,7 @@ _RECORDED_AS: dict[type[cmd.Command], Callable[..., ev.Event]] = {
     cmd.Reconfigure: ev.JobChanged,
     cmd.Reopen: ev.JobReopened,
     cmd.DeclareIdle: ev.SchedulerIdled,
+    cmd.PlanConfirmation: ev.ConfirmationPlanned,
     cmd.SaveState: ev.PluginSaved,
 }
 
@@ -333,6 +334,9 @@ class Executor:
                 self._engine.set_blocked(slots)
             case cmd.EndSearch(reason):
                 run.record(ev.SearchEnded(t, reason))
+                self.ledger.prune_finished()
+            case cmd.Conclude(leaders):
+                run.record(ev.Confirmed(t, leaders))
                 self.ledger.prune_finished()
             case cmd.Note(severity, kind, message, about, facts):
                 run.note(severity, kind, message, about, **facts)

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from trialhead._model.resources import Request, Slot
-from trialhead._model.specs import Parent, Reason, Severity
+from trialhead._model.specs import ConfirmedLeader, Parent, Reason, Severity
 from trialhead._model.values import Values
 
 Caller = tuple[int, int]  # A worker that waits for an answer, and its call's id.
@@ -118,6 +118,17 @@ class EndSearch(Command):
 
 class DeclareIdle(Command):
     """Nothing runs and nothing can be added. The scheduler hears of it from the journal."""
+
+
+class PlanConfirmation(Command):
+    leaders: tuple[str, ...]
+    seeds: tuple[int, ...]
+
+
+class Conclude(Command):
+    """Records the verdict on the leaders, which decides whose checkpoints stay."""
+
+    leaders: tuple[ConfirmedLeader, ...]
 
 
 class SaveState(Command):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from trialhead._model.provenance import Provenance
 from trialhead._model.resources import Node, ProcessMemory, Request, Slot, Wait
-from trialhead._model.specs import Failure, Parent, Reason, RunSpec, Severity, StoredFile
+from trialhead._model.specs import ConfirmedLeader, Failure, Parent, Reason, RunSpec, Severity, StoredFile
 from trialhead._model.values import Values
 
 RunKind = Literal["tune", "train"]
@@ -101,6 +101,19 @@ class Steered(Event, frozen=True):
     target: str | None = None  # A job, which `add` has yet to make. None is the whole sweep.
     values: Values = {}  # The keys given to `add` or `set`.
     planned: int | None = None  # How many trials the search makes, after `set` of num_samples.
+
+
+class ConfirmationPlanned(Event, frozen=True):
+    """Each leader is to run under each seed, as the job `LEADER_s1` and so on. A later plan only adds."""
+
+    leaders: tuple[str, ...]
+    seeds: tuple[int, ...]
+
+
+class Confirmed(Event, frozen=True):
+    """The verdict on the leaders. It stands until a job is added or reopened, or the objective changes."""
+
+    leaders: tuple[ConfirmedLeader, ...]  # Best first. Empty if the run was stopped before two seeds.
 
 
 class PluginSaved(Event, frozen=True):
@@ -320,6 +333,8 @@ AnyEvent = (
     | SearchEnded
     | SchedulerIdled
     | Steered
+    | ConfirmationPlanned
+    | Confirmed
     | PluginSaved
     | JobSubmitted
     | JobWaiting

@@ -66,6 +66,26 @@ class Reason(Struct, frozen=True, omit_defaults=True):
         return self.message
 
 
+class ConfirmedLeader(Struct, frozen=True, omit_defaults=True):
+    """What one of a search's leaders came to under fresh seeds. Numbers are as they were reported."""
+
+    trial: str  # The search's own.
+    values: tuple[float | None, ...]  # By seed. None where its run gave no result.
+    result: str | None = None  # The run that stands for it: the nearest to the mean.
+    mean: float | None = None
+    low: float | None = None  # None if the values are all equal.
+    high: float | None = None
+    tied: bool = False  # It can't be told apart from the winner.
+
+    @property
+    def failed(self) -> int:
+        return self.values.count(None)
+
+    @property
+    def n(self) -> int:
+        return len(self.values) - self.failed
+
+
 class Failure(Struct, frozen=True, omit_defaults=True):
     cause: Cause
     message: str  # "ValueError: bad shard" for an exception, else a sentence.
