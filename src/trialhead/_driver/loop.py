@@ -178,6 +178,7 @@ class Driver:
                 run.go_live(executor.carry_out)
                 executor.obey(policy.begin())
                 while signals.received is None and self._turn():
+                    views.encode_ahead()
                     self._reactor.run_once()
                 if signals.shutting_down and signals.received:
                     self._let_jobs_save(signals.received.name, patience.preemption_s)

@@ -50,6 +50,7 @@ class Exporter:
         self._old_jobs = list(run.every_job)[::-1]  # Their files are written afresh, as they may be torn.
         self._files: dict[str, JobFiles] = {}  # Until the job's end is handed over.
         self._dirty: dict[str, None] = {}
+        self._latest: JobFiles | None = None
         self._kept_output: _Output = {}
         self._users_output: _Output = {}
         self._unwritten_bytes = self._unwritten_events = 0
@@ -64,9 +65,16 @@ class Exporter:
     def observe(self, event: Any) -> None:
         if type(event) in _CHANGES_FILES:
             job = self._run.job(event.job)
-            if files := self._files_of(job):
+            if files := self._files[job.id] if job.id in self._dirty else self._files_of(job):
                 files.observe(job, event)
                 self._unwritten_events += 1
+                self._latest = files
+
+    def encode_ahead(self) -> None:
+        """For the moment in which a worker reads its answer. The writer would hold the GIL at a worse one."""
+        if files := self._latest:
+            self._latest = None
+            self._attempt(files.encode_ahead)
 
     def output(self, job: Job, rank: int, stream: str, data: bytes) -> None:
         """`stream` is "stdout" or "stderr"."""

@@ -19,10 +19,12 @@ from trialhead._history import History, error_of
 from trialhead._history.errors import final_failure
 from trialhead._journal.objects import Objects, try_pickle
 from trialhead._model import events as ev
+from trialhead._model.capture import is_plain
 from trialhead._model.specs import Failure
 from trialhead._model.values import SCALARS, Values
 
 _NOT_THE_JOBS_FAULT = ("controller", "preemption", "memory")
+_SHORT_LINE_BYTES = 2000  # Longer ones would make the backlog large.
 
 
 class Change(NamedTuple):
@@ -37,7 +39,7 @@ class Change(NamedTuple):
 
 
 class JobFiles:
-    """`observe` and `take_change` run on the loop, and `write` on the writer's thread."""
+    """`observe`, `encode_ahead` and `take_change` run on the loop, and `write` on the writer's thread."""
 
     def __init__(self, run: History, job: Job, root: str, formats: Collection[str]) -> None:
         self.job, self.folder, self._run = job, job.folder, run
@@ -49,7 +51,8 @@ class JobFiles:
         # The loop's.
         self._starts_over, self._row_count = True, job.row_count
         self._old_rows: Iterator[Row] | None = None if job.row_count else iter(())  # None until asked for.
-        self._new_rows: list[Row] = []
+        self._new_rows: list[Row | Point] = []
+        self._has_short_lines = True
         self._rows_taken = 0
         self._config: Values | None = None
         self._attempts_ended = 0
@@ -86,6 +89,23 @@ class JobFiles:
             else:
                 self.drop_rows()
 
+    def encode_ahead(self) -> None:
+        """Takes the row before the last, which no longer changes, if it is small."""
+        rows = self._new_rows
+        if len(rows) < 2 or isinstance(row := rows[-2], Point) or not self._has_short_lines:
+            return
+        if self._json and self._csv and self._events and is_plain(row.report.metrics):
+            point = rows[-2] = self._point(row)
+            point.line = self._json.encode(point.result)
+            point.cells, point.summary = self._csv.encode(point.result), self._events.encode(point.result)
+            self._has_short_lines = len(point.line) < _SHORT_LINE_BYTES
+
+    def _point(self, row: Row) -> Point:
+        report = row.report
+        return Point(
+            report.t, row.attempt.number, report.iteration, result_of(self._run.state, self.job, row)
+        )
+
     def drop_rows(self) -> None:
         """Frees those that wait to be written. A later change reads them from the history."""
         self._old_rows, self._new_rows = None, []
@@ -98,12 +118,12 @@ class JobFiles:
         job, run = self.job, self._run
         if self._old_rows is None:
             self._old_rows = iter(run.rows(job)[self._rows_taken :])
-        rows = list(itertools.islice(self._old_rows, most_old_rows))
+        rows: list[Row | Point] = list(itertools.islice(self._old_rows, most_old_rows))
         if is_complete := len(rows) < most_old_rows:
             rows, self._new_rows = rows + self._new_rows, []
         self._rows_taken += len(rows)
         points = [
-            Point(row.report.t, row.attempt.number, row.report.iteration, result_of(run.state, job, row))
+            row if isinstance(row, Point) else self._point(row)
             for row in (rows if self._json or self._csv or self._events else ())
         ]
         new_config = None if job.config is self._config else job.config
@@ -136,12 +156,12 @@ class JobFiles:
         return not (inherited and has_contents(f"{self._folder}/{name}"))
 
     def _write_rows(self, change: Change) -> None:
-        results = [point.result for point in change.points]
-        for table in (self._json, self._csv):
-            if table is not None and change.starts_over:
-                table.reset(results)
-            elif table is not None and results:
-                table.append(results)
+        if self._json and (change.starts_over or change.points):
+            write_lines = self._json.reset if change.starts_over else self._json.append
+            write_lines([point.line or point.result for point in change.points])
+        if self._csv and (change.starts_over or change.points):
+            write_cells = self._csv.reset if change.starts_over else self._csv.append
+            write_cells([point.cells or point.result for point in change.points])
         # A TensorBoard that is watching can't follow a rewrite, so only redone steps are added again.
         plotted = self._plotted or (0, 0)
         points = [point for point in change.points if (point.attempt, point.number) >= plotted]

@@ -8,7 +8,6 @@ import itertools
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +15,14 @@ import msgspec
 
 from trialhead._core.rows import FILLED_IN_KEYS
 from trialhead._exporters.files import append_to, replace, write_to
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.values import SCALARS, Array, Values, flatten
 
 _PIECE_BYTES = 1 << 20
 _NUMBERS = (float, int, bool)
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NEEDS_QUOTES = re.compile(r'[",\r\n]')
+_NUMBER = lazy_pattern(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FORMULA = lazy_pattern(r"[\t\r]|\s*[=+\-@]")
+_NEEDS_QUOTES = lazy_pattern(r'[",\r\n]')
 
 
 def _json_stand_in(value: Any) -> Any:
@@ -33,6 +33,7 @@ _encode_line = json.JSONEncoder(default=_json_stand_in, check_circular=False).en
 _encode_quickly = msgspec.json.Encoder().encode
 
 Shape = tuple[tuple[Any, ...], tuple[type, ...]]
+Cells = tuple[tuple[str, ...], list[str]]  # A row's columns, and the text in each.
 
 
 def shape_of(result: Values) -> Shape:
@@ -68,10 +69,11 @@ class JsonLines:
         self._path = f"{folder}/result.json"
         self._last_encoded: tuple[Any, msgspec.Raw] = (None, msgspec.Raw(b"null"))
 
-    def reset(self, results: Sequence[Values]) -> None:
+    def reset(self, results: Sequence[Values | bytes]) -> None:
         self._write(write_to, results)
 
-    def append(self, results: Sequence[Values]) -> None:
+    def append(self, results: Sequence[Values | bytes]) -> None:
+        """Takes results, or what `encode` made of them."""
         self._write(append_to, results)
 
     def resume(self, iteration: float) -> None:
@@ -85,18 +87,18 @@ class JsonLines:
 
         replace(self._path, (line.encode() for line in _lines_of(self._path) if is_kept(line)))
 
-    def _write(self, write: Callable[[str, bytes], None], results: Sequence[Values]) -> None:
+    def _write(self, write: Callable[[str, bytes], None], results: Sequence[Values | bytes]) -> None:
         """In pieces, because every line repeats the config, which may be large."""
         lines, size = [], 0
-        for line in map(self._line, results):
-            lines.append(line)
+        for result in results:
+            lines.append(line := result if isinstance(result, bytes) else self.encode(result))
             size += len(line)
             if size > _PIECE_BYTES:
                 write(self._path, b"".join(lines))
                 write, lines, size = append_to, [], 0
         write(self._path, b"".join(lines))
 
-    def _line(self, result: Values) -> bytes:
+    def encode(self, result: Values) -> bytes:
         """msgspec is several times faster than `json`, and gets the values that both write alike."""
         is_float, others = _json_plan(tuple(map(type, result.values())))
         if not math.isfinite(sum(itertools.compress(result.values(), is_float))):
@@ -113,9 +115,9 @@ class JsonLines:
 
     def _encoded(self, value: Any) -> msgspec.Raw:
         """The last one is remembered, because every row ends with the same config."""
-        if self._last_encoded[0] is not value:
-            self._last_encoded = (value, msgspec.Raw(to_json(value)))
-        return self._last_encoded[1]
+        if (last := self._last_encoded)[0] is not value:  # Read once: two threads encode.
+            last = self._last_encoded = (value, msgspec.Raw(to_json(value)))
+        return last[1]
 
 
 @functools.lru_cache(maxsize=16)
@@ -132,11 +134,12 @@ class CsvTable:
         self._columns: tuple[str, ...] = ()  # As they stand in the header.
         self._blank_rows = 0  # Reports that came before there was any column.
 
-    def reset(self, results: Sequence[Values]) -> None:
+    def reset(self, results: Sequence[Values | Cells]) -> None:
         self._columns, self._blank_rows = (), 0
         self.append(results)
 
-    def append(self, results: Sequence[Values]) -> None:
+    def append(self, results: Sequence[Values | Cells]) -> None:
+        """Takes results, or what `encode` made of them."""
         width = len(self._columns)
         rows = list(map(self._cells, results))
         if len(self._columns) == width and width:
@@ -162,7 +165,7 @@ class CsvTable:
                 rows = (row for row in rows if _is_before(row[column], iteration))
             replace(self._path, self._whole(rows))
 
-    def _cells(self, result: Values) -> list[str]:
+    def encode(self, result: Values) -> Cells:
         plan = _csv_plan(shape_of(result))
         if plan.is_nested:
             shown = {key: it for key, it in result.items() if key != "config" or type(it) is not dict}
@@ -171,12 +174,15 @@ class CsvTable:
         values = list(map(result.__getitem__, plan.keys))
         for place, write in plan.writers:
             values[place] = write(values[place])
-        cells = list(map(str, values))
-        self._columns = self._columns or plan.columns
-        if plan.columns == self._columns:
+        return plan.columns, list(map(str, values))
+
+    def _cells(self, result: Values | Cells) -> list[str]:
+        columns, cells = result if isinstance(result, tuple) else self.encode(result)
+        self._columns = self._columns or columns
+        if columns == self._columns:
             return cells
-        self._columns = tuple(dict.fromkeys((*self._columns, *plan.columns)))
-        by_column = dict(zip(plan.columns, cells, strict=True))
+        self._columns = tuple(dict.fromkeys((*self._columns, *columns)))
+        by_column = dict(zip(columns, cells, strict=True))
         return [by_column.get(column, "") for column in self._columns]
 
     def _stored(self) -> Iterator[list[str]]:

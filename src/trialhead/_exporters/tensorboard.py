@@ -17,7 +17,7 @@ from typing import Any
 from msgspec import Struct
 
 from trialhead._exporters.files import append_to, has_contents, write_to
-from trialhead._exporters.rows import Shape, shape_of
+from trialhead._exporters.rows import Cells, Shape, shape_of
 from trialhead._exporters.tfrecord import double, integer, nested, record, text, varint
 from trialhead._journal.objects import Objects
 from trialhead._model.capture import is_numeric_array
@@ -38,6 +38,10 @@ class Point(Struct, gc=False):
     attempt: int
     number: int  # Of the report.
     result: Values
+    # The result in each format, if it was encoded ahead of the writer.
+    summary: bytes | None = None
+    line: bytes | None = None
+    cells: Cells | None = None
 
 
 class EventFile:
@@ -73,13 +77,14 @@ class EventFile:
             if step < self._last_step or (step == self._last_step and step == number):
                 records.append(record(head + nested(7, integer(1, 1))))  # A restart hides later steps.
             self._last_step = step
-            records.append(record(head + nested(5, self._summary(result))))
+            records.append(record(head + nested(5, point.summary or self.encode(result))))
         if config:
             head = double(1, self._created_at)
             records.append(record(head + nested(5, _session_start(flatten(config, self._delimiter)))))
         return b"".join(records)
 
-    def _summary(self, result: Values) -> bytes:
+    def encode(self, result: Values) -> bytes:
+        """Its `Summary`."""
         heads, is_number, others = _plan(shape_of(result))
         numbers = list(compress(result.values(), is_number))
         if all(map(_fits_float32, map(abs, numbers))):
@@ -89,7 +94,7 @@ class EventFile:
             parts = [head + _pack_float(_saturated(number)) for head, number in pairs if number == number]
         for key in others:
             if type(value := result[key]) is dict:
-                parts.append(self._summary(flatten({key: value}, self._delimiter)) if value else b"")
+                parts.append(self.encode(flatten({key: value}, self._delimiter)) if value else b"")
             elif (arrays := list(self._arrays_in(value))) and (histogram := _histogram(arrays)):
                 parts.append(nested(1, text(1, f"{TAG_PREFIX}{key}") + nested(5, histogram)))
         return b"".join(parts)
