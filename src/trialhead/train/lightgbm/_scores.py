@@ -147,11 +147,11 @@ def _score_all_rows(
         with _showing(data, fields):
             values[first_own:] = [it[1] for it in _own_scores(evaluation.functions, predictions, data)]
     except Exception as error:
-        message = (
-            f"Your own LightGBM metrics of {name} are means over the workers, since on all rows they raise "
-            f"{error!r}. Let them read only the predictions and the data set's labels, weights and groups."
-        )
-        shared.session.note("warning", "metric-is-a-mean", message)
+        raise ValueError(
+            f"Your own LightGBM metric raised {error!r} on all workers' rows of {name}. A mean "
+            "of each worker's value could be wrong, so let it read only the predictions and the data set's "
+            "labels, weights and groups, and no array of one worker's own."
+        ) from error
 
 
 def _built_in(booster: Any, metrics: list[str], predictions: Any, fields: dict[str, Any]) -> list[Any]:
