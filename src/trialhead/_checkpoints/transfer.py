@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import re
 from collections.abc import Callable
 
 from trialhead._checkpoints import ranks
@@ -14,10 +13,11 @@ from trialhead._checkpoints.claims import Peers, Settlement, agree
 from trialhead._checkpoints.folders import copy_empty_folders, copy_files
 from trialhead._checkpoints.manifest import digest_stored, list_stored
 from trialhead._model import layout
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.specs import StoredFile
 from trialhead._storage import Entry, Storage, join, map_in_threads
 
-_EARLIER_CHECKPOINT = re.compile(r"checkpoint_\d[^/]*/")
+_EARLIER_CHECKPOINT = lazy_pattern(r"checkpoint_\d[^/]*/")
 
 
 def upload_checkpoint(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -24,11 +23,12 @@ from trialhead._core.state import (
 )
 from trialhead._model import events as ev
 from trialhead._model.layout import sweep_address
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.specs import ConfirmedLeader, Reason
 
 _Step = TypeVar("_Step", bound=Callable[[RunState, Any], None])
 _STEPS: dict[type[ev.Event], Callable[[RunState, Any], None]] = {}
-_RESTORED_PATH_END = re.compile(r"""(?=['"], [^'"]*\)\.fit\(\)$)""")
+_RESTORED_PATH_END = lazy_pattern(r"""(?=['"], [^'"]*\)\.fit\(\)$)""")
 
 
 def apply(state: RunState, event: ev.Event) -> None:

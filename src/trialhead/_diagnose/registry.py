@@ -10,7 +10,6 @@ from msgspec import Struct
 from trialhead._diagnose import signs
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.flags import in_terms_of
 from trialhead._history.history import History
 
 _WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
@@ -24,7 +23,11 @@ class Rule(Struct, frozen=True):
 
     def check(self, run: History, facts: Facts, now: float) -> list[Finding]:
         module = importlib.import_module(f"trialhead._diagnose.rules.{self.name}")
-        return in_terms_of(run, list(module.check(run, facts, now)))
+        if not (findings := list(module.check(run, facts, now))):
+            return []
+        from trialhead._diagnose.flags import in_terms_of
+
+        return in_terms_of(run, findings)
 
 
 # Among findings of one severity, those of an earlier rule come first.

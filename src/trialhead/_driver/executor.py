@@ -186,12 +186,22 @@ class Executor:
             when = run.when_durable if run.objects.is_backlogged else run.when_flushed
             when(partial(self._answer, gang, effect.calls, effect.message))
             return None
-        match effect:
-            case fx.Answer(calls, message):
-                self._answer(gang, calls, message)
+        match effect:  # Those of every attempt come first.
             case ev.Event():
                 run.record(effect)
                 self.let_policy_hear()
+            case fx.AllGone(patience_s) if patience_s and not self._signals.shutting_down:
+                run.reactor.call_later(patience_s, lambda: self.feed(gang, self._perform(gang, fx.AllGone())))
+            case fx.AllGone():
+                return st.Close(self._signals.shutting_down, gang.peak_memory)
+            case fx.Release(keep_worker):
+                self._release(gang, keep_worker)
+            case fx.Prune(source):
+                self.ledger.prune(job)
+                if source is not None and run.view.every_checkpoint[source].job != job.id:
+                    self.ledger.prune_owner_of(source)
+            case fx.Answer(calls, message):
+                self._answer(gang, calls, message)
             case m.Note(severity, reason) if reason.kind == "storage-retry":  # Each one counts.
                 run.record(ev.Noted(run.now(), severity, reason, job.id))
             case m.Note(severity, reason):
@@ -216,22 +226,12 @@ class Executor:
                 return st.LookedFor(any(map(run.storage.exists, paths)))
             case fx.Discard(checkpoint):
                 self.ledger.discard(checkpoint)
-            case fx.Prune(source):
-                self.ledger.prune(job)
-                if source is not None and run.view.every_checkpoint[source].job != job.id:
-                    self.ledger.prune_owner_of(source)
             case fx.WhenDurable(stimulus, after_removals):
                 go_on = partial(self.feed, gang, stimulus)
                 run.when_durable(partial(self.ledger.after_removals, go_on) if after_removals else go_on)
             case fx.AskProgress(rank):
                 hosts = (node.host for node in run.state.nodes if node.id == gang.attempt.nodes[rank])
                 return st.StillStarting(rank, next(hosts, "its node"), self._engine.phase(gang.workers[rank]))
-            case fx.AllGone(patience_s) if patience_s and not self._signals.shutting_down:
-                run.reactor.call_later(patience_s, lambda: self.feed(gang, self._perform(gang, fx.AllGone())))
-            case fx.AllGone():
-                return st.Close(self._signals.shutting_down, gang.peak_memory)
-            case fx.Release(keep_worker):
-                self._release(gang, keep_worker)
             case fx.CheckStorage(failure, shutting_down):
                 error = failures.storage_breakdown(failure, run.storage, job) if failure else None
                 failure = self._gpus.offer_more(gang, failure)
@@ -309,8 +309,9 @@ class Executor:
         match command:
             case cmd.Submit():
                 *fields, if_too_large, parent = astuple(command)
+                fields.append(parent)
                 try:
-                    run.record(ev.JobSubmitted(t, *fields, parent=parent))
+                    run.record(ev.JobSubmitted(t, *fields))
                 except RecordRefusedError as error:
                     raise ValueError(if_too_large or str(error)) from error
             case cmd.Stop():

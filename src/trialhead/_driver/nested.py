@@ -166,6 +166,14 @@ class NestedRuns:
         return None
 
     def advance(self) -> Iterator[tuple[Gang, st.Stimulus]]:
+        if self._runs:
+            yield from self._advance_runs()
+        sharing = self._engine.sharing
+        if sharing and (keys := sharing.parked_to_give_up()) and (youngest := self._youngest_in(keys)):
+            message = "it and another run each held GPUs that the other was waiting for, so it gave way"
+            yield youngest, st.Interrupt(Reason("gave-way", message))
+
+    def _advance_runs(self) -> Iterator[tuple[Gang, st.Stimulus]]:
         for nested in list(self._runs.values()):
             is_ending = nested.orphaned or nested.closing_call is not None
             if is_ending and not nested.children and self._close(nested):
@@ -184,9 +192,6 @@ class NestedRuns:
                     nested.notify("on_change")
         if self._runs and (youngest := self._deadlocked()):
             message = "it and other trials each held what the others' workers needed, so it gave way"
-            yield youngest, st.Interrupt(Reason("gave-way", message))
-        if sharing and (keys := sharing.parked_to_give_up()) and (youngest := self._youngest_in(keys)):
-            message = "it and another run each held GPUs that the other was waiting for, so it gave way"
             yield youngest, st.Interrupt(Reason("gave-way", message))
 
     def _youngest_in(self, keys: Collection[int]) -> Gang | None:

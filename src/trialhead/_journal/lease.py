@@ -21,6 +21,7 @@ import msgspec
 from trialhead._journal.errors import LeaseLostError, RunBusyError
 from trialhead._model import layout
 from trialhead._model.events import DriverStarted, DriverStopped
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.specs import Reason
 from trialhead._model.values import Values
 from trialhead._os.process_ids import Presence, birth_of, process_space
@@ -33,7 +34,7 @@ TIMEOUT_VARIABLE = "TRIALHEAD_LEASE_TIMEOUT_S"
 DEFAULT_TIMEOUT_S = 30.0
 BEATS_PER_TIMEOUT = 10
 RESERVED_BYTES = 4096  # On a disk the file is padded to this, so that a full disk can't stop its rewriting.
-_NAME = re.compile(re.escape(LEASES) + r"/(\d{8})\.json")
+_NAME = lazy_pattern(re.escape(LEASES) + r"/(\d{8})\.json")
 
 logger = logging.getLogger("trialhead.journal")
 

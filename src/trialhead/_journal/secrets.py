@@ -30,13 +30,14 @@ _MAY_QUOTE: dict[type[ev.Event], tuple[str, ...]] = {
 
 def without_secrets(event: ev.Event, secrets: Secrets) -> ev.Event:
     """Configs are left alone: `Objects.capture` has hidden their secrets."""
-    if type(event) not in _WITH_REASONS and not secrets:
-        return event
-    if secrets and (names := _MAY_QUOTE.get(type(event))):
+    if not secrets:
+        if type(event) not in _WITH_REASONS or not _may_quote_an_error(event):
+            return event
+    elif names := _MAY_QUOTE.get(type(event)):
         event = replace(event, **{name: _unquoted(getattr(event, name), secrets) for name in names})
-    if secrets and isinstance(event, ev.DriverStarted) and (made := event.provenance):
+    elif isinstance(event, ev.DriverStarted) and (made := event.provenance):
         return replace(event, provenance=replace(made, command=tuple(map(secrets.redact, made.command))))
-    if type(event) not in _WITH_REASONS or not (secrets or _may_quote_an_error(event)):
+    if type(event) not in _WITH_REASONS:
         return event
     fields = {name: getattr(event, name) for name in event.__struct_fields__}
     return replace(

@@ -15,13 +15,14 @@ from typing import NamedTuple
 import msgspec
 
 from trialhead._model import layout
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.version import VERSION
 from trialhead._storage import Storage
 
 FORMAT = 2
 MAX_RECORD_BYTES = 128 << 20
 MAX_LINE_BYTES = MAX_RECORD_BYTES + 10
-_NAME = re.compile(re.escape(layout.JOURNAL) + r"/(\d{8})(?:\.log|-(\d{8})\.log\.gz)")
+_NAME = lazy_pattern(re.escape(layout.JOURNAL) + r"/(\d{8})(?:\.log|-(\d{8})\.log\.gz)")
 
 
 class Header(msgspec.Struct, frozen=True):

@@ -4,8 +4,7 @@ Class and field names are the stored format: add to them, with defaults, and nev
 Paths are relative to the run's folder. `t` is the driver's wall clock.
 """
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since the journal's decoder would compile each at every start.
 from typing import Literal
 
 from msgspec import Struct

@@ -1,13 +1,16 @@
-"""Lets a package export names and submodules without importing them until they are used."""
+"""Keeps start-up short: exports that are imported, and patterns that are compiled, at their first use."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, AnyStr, cast
+
+_MANY_OBJECTS = 5000
 
 
 def lazy_exports(
@@ -33,13 +36,30 @@ def lazy_exports(
     return find, lambda: sorted({*vars(sys.modules[package]), *modules})
 
 
+class _LazyPattern:
+    def __init__(self, pattern: Any, flags: int) -> None:
+        self._arguments = pattern, flags
+
+    def __getattr__(self, name: str) -> Any:
+        found = vars(self)[name] = getattr(re.compile(*self._arguments), name)
+        return found
+
+
+def lazy_pattern(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
+    """For a module that every run imports. Use it through its methods: `re`'s functions won't take it."""
+    return cast("re.Pattern[AnyStr]", _LazyPattern(pattern, flags))
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For work that makes many objects and no garbage, such as our own imports."""
-    was_enabled = gc.isenabled()
+    was_enabled, made = gc.isenabled(), gc.get_count()[0]
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] - made > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()  # This pair makes them old at once, where collections would walk them twice.
+                gc.unfreeze()
             gc.enable()

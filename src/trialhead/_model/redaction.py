@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.secrecy import (
     GENERATED,
     MIN_SECRET_CHARS,
@@ -19,7 +19,7 @@ from trialhead._model.secrecy import (
 from trialhead._model.values import Opaque
 
 HIDDEN = "<hidden>"
-_MASK = re.compile(rb"\0secret at ([0-9a-f]+)\0")
+_MASK = lazy_pattern(rb"\0secret at ([0-9a-f]+)\0")
 
 
 class SecretText(str):

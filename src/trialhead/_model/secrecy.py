@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.values import SCALARS, Array, Opaque
 
 MIN_SECRET_CHARS = 6  # A shorter one is hidden under its key, but would blank out ordinary words in text.
@@ -61,16 +62,16 @@ _SETTINGS = _words(
     "none null true false default auto anon anonymous basic bearer oauth oauth2 cloud cache browser "
     "google_default cls eos bos sep pad first last mean max all ???"
 )
-_WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*")
+_WORD = lazy_pattern(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*")
 # Patterns that most runs never use are text, and so are compiled only on demand.
 _PLAIN_WORD = r"([a-z]{1,19}|[a-z]?[A-Z]{1,4}|([A-Z][a-z]{2,15}){1,4})[0-9]{0,2}"
 _PLAIN = rf"[_<># ]*{_PLAIN_WORD}([_ ./@-]({_PLAIN_WORD}|[0-9]{{1,3}}[a-zB]?)){{0,5}}[_<>:\s]*"
 _FILE = r"[\w.~/=-]*/[\w.-]+\.[a-z][a-z0-9]{1,6}"
-GENERATED = re.compile(r"(?=\S*[A-Za-z])(?=\S+[0-9A-Z])[\w+/=.~-]{12,}", re.ASCII)
-_SPECIAL_TOKEN = re.compile(r"<[^<>]*>|\[[A-Za-z_]*\]")
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^\s/@]+)@")
+GENERATED = lazy_pattern(r"(?=\S*[A-Za-z])(?=\S+[0-9A-Z])[\w+/=.~-]{12,}", re.ASCII)
+_SPECIAL_TOKEN = lazy_pattern(r"<[^<>]*>|\[[A-Za-z_]*\]")
+URL_PASSWORD = lazy_pattern(r"://[^/\s:@]*:([^\s/@]+)@")
 # Credentials that their own form gives away, whatever the key. Each pattern has one group.
-_KNOWN_FORMS = re.compile(
+_KNOWN_FORMS = lazy_pattern(
     r"\b((?:sk-|sk_live_|gsk_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza)"
     r"(?=[\w-]{0,200}[A-Za-z0-9]{16})[\w-]{20,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----\s+([^-]+?)\s+-----END"

@@ -83,6 +83,8 @@ class Secrets(Redactor):
 
     def stand_in(self, value: Any, place: str, secrecy: Secrecy) -> Opaque | None:
         """None, unless this single value is a secret or holds one."""
+        if not secrecy and type(value) in (float, int, bool):
+            return None
         if type(value) is Opaque:
             return self._without_secrets(value, secrecy)
         if is_secret(value, secrecy):

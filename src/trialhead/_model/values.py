@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
+
+from trialhead._model.lazy import lazy_pattern
 
 Values = dict[Any, Any]
 """A tree of None, bool, int, float, str, list, tuple, dict, `Array` and `Opaque`."""
@@ -19,7 +20,7 @@ _ONLY_A_STAND_IN = (
     "{} is only a stored run's stand-in for an object or a secret. Objects come back if the run is read with "
     "trust=True, and secrets are never stored."
 )
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ADDRESS = lazy_pattern(r" at 0x[0-9a-fA-F]+")
 
 
 class Opaque(Struct, frozen=True, omit_defaults=True):

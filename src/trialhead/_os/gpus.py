@@ -88,10 +88,10 @@ def nvidia_model(name: str) -> str:
 
 
 def _read_nvidia() -> list[Gpu]:
-    import ctypes
+    from _ctypes import dlopen
 
     try:
-        ctypes.CDLL("libnvidia-ml.so.1")  # A machine without the driver is spared the import.
+        dlopen("libnvidia-ml.so.1")  # A machine without the driver is spared the imports.
     except OSError:
         return []
     import pynvml as nvml

@@ -12,6 +12,7 @@ from trialhead._os.cgroups import read_text
 
 _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PF_EXITING = 0x4
+_SIGKILL = int(signal.SIGKILL)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -61,7 +62,7 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     """Only on Linux."""
-    _prctl()(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    _prctl()(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
 
 
 @functools.cache

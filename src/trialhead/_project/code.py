@@ -17,7 +17,7 @@ from trialhead._core.state import Driver
 from trialhead._engines.launchers.fork.template import recipe_for
 from trialhead._model.capture import short_repr
 from trialhead._model.provenance import Provenance
-from trialhead._project.provenance import git_state, own_command, package_versions
+from trialhead._project.provenance import GitCall, git_state, own_command, package_versions, start_git_status
 from trialhead._project.script_parts import bytecode_of, parts_used, script_file
 from trialhead._project.snapshot import Imports, Snapshot
 from trialhead._setup import init
@@ -55,9 +55,12 @@ class Code:
     """The project's code for one `fit()`, frozen when this is made. A run inside a trial has the trial's."""
 
     def __init__(self) -> None:
+        self._git_status: GitCall | None = None
         if session.current() and frozen.VARIABLE in os.environ:
             self._snapshot = Snapshot.loads(frozen.read(os.environ[frozen.VARIABLE]))
         else:
+            likely = [*map(os.path.dirname, _users_script()), os.getcwd()]
+            self._git_status = start_git_status(filter(frozen.is_project, likely))
             self._snapshot = Snapshot.take(recipe_for(init.current_settings()).path)
         self.version, self.provenance = "", Provenance()
         self.warning: str | None = None
@@ -103,9 +106,7 @@ class Code:
             text = "\n".join(parts)
             imports.add_text(text.encode(errors="replace"), _package_of(file) if "from ." in text else "")
             files[file] = _digest(text)
-        main = script_file()
-        is_theirs = main and os.path.dirname(main) != os.path.dirname(sys.executable)  # And not pytest, say.
-        script = [os.path.realpath(main)] if main and is_theirs else []
+        script = _users_script()
         used = {*imports.files, *files, *script}
         if imports.by_path:
             self._projects = snapshot.add_projects(map(os.path.dirname, sorted(used - {"__main__"})))
@@ -114,7 +115,8 @@ class Code:
             files[file] = hashlib.sha256(snapshot.text_of(file) or b"").hexdigest()[:8]
         if snapshot.origin is None:
             places = [*map(os.path.dirname, (*script, *sorted(used - {"__main__"}))), os.getcwd()]
-            snapshot.origin = (own_command(), *git_state(filter(frozen.is_project, places), used))
+            state = git_state(filter(frozen.is_project, places), used, self._git_status)
+            snapshot.origin, self._git_status = (own_command(), *state), None
         self._function = function
         self.version = _digest(name_of(function), *sorted(files.values())) if files else version_of(function)
         named = {self._name(file): digest for file, digest in sorted(files.items())}
@@ -142,6 +144,12 @@ class Code:
         inside = [home for home in homes if file.startswith(home + os.sep)]
         name = os.path.relpath(file, max(inside, key=len)) if inside else file
         return name.encode(errors="replace").decode()
+
+
+def _users_script() -> list[str]:
+    main = script_file()
+    is_theirs = main and os.path.dirname(main) != os.path.dirname(sys.executable)  # And not pytest, say.
+    return [os.path.realpath(main)] if main and is_theirs else []
 
 
 def _digest(*parts: str) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 from trialhead._model.secrecy import secrecy_of
@@ -44,14 +45,49 @@ def own_command() -> tuple[str, ...]:
     return command_line(words)
 
 
-def git_state(folders: Iterable[str], used: Collection[str]) -> tuple[str | None, bool | None]:
-    """The commit of the first folder that is in a repository, and whether the tree differs from it."""
+class GitCall:
+    """Runs from when it is made, while the driver does other things."""
+
+    def __init__(self, top: str, *arguments: str) -> None:
+        self.top = top
+        self._process: subprocess.Popen[bytes] | None = None
+        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", top, *arguments]
+        with contextlib.suppress(OSError):
+            nowhere = subprocess.DEVNULL
+            self._process = subprocess.Popen(command, stdin=nowhere, stdout=subprocess.PIPE, stderr=nowhere)
+            weakref.finalize(self, _end, self._process)
+
+    def output(self) -> str | None:
+        """None if it failed, or took too long."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._process:
+                output = self._process.communicate(timeout=GIT_TIMEOUT_S)[0]
+                return None if self._process.returncode else os.fsdecode(output)
+        return None
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with process:
+        process.kill()
+
+
+def start_git_status(folders: Iterable[str], started: GitCall | None = None) -> GitCall | None:
+    """For the first folder that is in a repository. `started` is an earlier guess at that."""
     top = next(filter(None, map(_repository_of, folders)), None)
-    if top is None:
+    if top is None or (started and started.top == top):
+        return started if top else None
+    return GitCall(top, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "-unormal")
+
+
+def git_state(
+    folders: Iterable[str], used: Collection[str], started: GitCall | None = None
+) -> tuple[str | None, bool | None]:
+    """The commit of the first folder that is in a repository, and whether the tree differs from it."""
+    if (call := start_git_status(folders, started)) is None:
         return None, None
-    status = _git(top, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "-unormal")
+    top, status = call.top, call.output()
     if status is None:
-        return (_git(top, "rev-parse", "HEAD") or "").strip() or None, None
+        return (GitCall(top, "rev-parse", "HEAD").output() or "").strip() or None, None
     lines = status.split("\0")
     commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), "(initial)")
     # Other untracked files are mostly data and results, such as this very run.
@@ -66,16 +102,6 @@ def _repository_of(folder: str) -> str | None:
         if folder == (folder := os.path.dirname(folder)):
             return None
     return folder
-
-
-def _git(folder: str, *arguments: str) -> str | None:
-    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *arguments]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=GIT_TIMEOUT_S
-        )
-        return os.fsdecode(done.stdout)
-    return None
 
 
 def package_versions(imported: Iterable[str]) -> dict[str, str]:

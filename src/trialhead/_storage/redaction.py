@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|_KEY|PASSWORD|CONNECTION_STRING)$")
-_SECRET_FIELD = re.compile(r"(?i)\b(?:AccountKey|sig)=([^;&\s]+)")
+from trialhead._model.lazy import lazy_pattern
+
+_SECRET_VARIABLE = lazy_pattern(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|_KEY|PASSWORD|CONNECTION_STRING)$")
+_SECRET_FIELD = lazy_pattern(r"(?i)\b(?:AccountKey|sig)=([^;&\s]+)")
 _SECRET_TEXT = (
     r"(://)[^/\s:@]+:(?!\d+[/?\s])[^\s@?]+(?=@)",
     r"(?i)([?&](?:[\w-]*(?:signature|credential|token|_key)|sig)=)[^&\s\"'<]+",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -88,7 +87,8 @@ def seed_generators(seed: int | None) -> None:
             if framework.reseed:
                 framework.reseed(module)
         return
-    random.seed(seed)
+    pid = os.getpid()  # A trial's own forks draw other numbers, whenever they import it.
+    when_imported("random", lambda random: os.getpid() == pid and random.seed(seed))
     for name, framework in FRAMEWORKS.items():
         if framework.seed:
             when_imported(name, partial(framework.seed, seed=seed))

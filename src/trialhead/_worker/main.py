@@ -16,12 +16,15 @@ from typing import Any, NoReturn, Protocol
 from trialhead._model import messages as m
 from trialhead._model.errors import TrialheadError
 from trialhead._model.specs import Cause, Failure
+from trialhead._os import signals
 from trialhead._worker import frameworks, frozen, payload, preload, ray_core, session
 from trialhead._worker.failures import describe_error, storage_facts
 from trialhead._worker.link import Link
 from trialhead._worker.metrics import Capture
 from trialhead._worker.session import DescribedError, Dismissed, Session
 from trialhead._worker.workspace import Workspace
+
+_QUIETLY = contextlib.suppress(Exception)
 
 
 class Program(Protocol):
@@ -41,7 +44,7 @@ def serve(connection_fd: int, payload_fd: int) -> NoReturn:
     except BaseException:
         sys.excepthook(*sys.exc_info())
         status = 1
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signals.set_handler(signal.SIGTERM, signals.IGNORE)
     atexit._run_exitfuncs()
     _flush_output()
     os._exit(status)  # Tearing down the interpreter would take longer than most of a short trial.
@@ -54,7 +57,7 @@ class _Worker:
         self._session: Session | None = None
         self._modules_known = len(sys.modules)
         self._pid = os.getpid()
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        signals.set_handler(signal.SIGTERM, self._on_sigterm)
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = self._breakpoint
 
@@ -107,7 +110,8 @@ class _Worker:
         return m.Finished(failure, values, capture.value_files, imported)
 
     def _run(self, launch: m.Launch) -> Any:
-        os.environ.update(launch.env)
+        for name, value in launch.env.items():
+            os.environ[name] = value
         frozen.pass_on()
         frameworks.set_threads(launch.threads)
         if ray_core.NAMESPACE in os.environ:
@@ -165,5 +169,5 @@ def _until_exit(run: Callable[[], Any]) -> Any:
 
 def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with _QUIETLY:
             stream.flush()

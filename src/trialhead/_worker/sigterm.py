@@ -9,10 +9,11 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from trialhead._model.messages import Preempted
+from trialhead._os.signals import DEFAULT, get_handler, set_handler
 from trialhead._worker import loader_processes
 from trialhead._worker.after_import import when_imported
 from trialhead._worker.session import Dismissed, Session
@@ -24,14 +25,14 @@ UNWIND = signal.SIGURG  # "The SIGTERM that comes with this is mine, and means n
 _watch: _Watch | None = None
 
 
-@contextlib.contextmanager
-def as_notice(session: Session) -> Iterator[None]:
+def run_with_notice(session: Session, run: Callable[[Session, Any], None], config: Any) -> None:
     """A trial that a handler of its own ends early has not finished, whatever its exit status."""
     global _watch
     watch = _watch = _watch or _Watch()
     watch.session, watch.came, watch.teller = session, False, None
     try:
-        yield
+        session.ready()
+        run(session, config)
         cut_short = not watch.has_the_handler() and watch.has_come()
     except SystemExit as stop:
         cut_short = not isinstance(stop, Dismissed) and watch.has_come()
@@ -56,7 +57,7 @@ class _Watch:
         self.came = self._unwinding = False
         self.teller: threading.Thread | None = None
         self._pid = os.getpid()
-        self._terminate: Any = signal.getsignal(signal.SIGTERM)
+        self._terminate = get_handler(signal.SIGTERM)
         self._signums, writable = os.pipe()  # Shows a signal that the user's own handler took.
         for fd in (self._signums, writable):
             os.set_blocking(fd, False)
@@ -65,12 +66,12 @@ class _Watch:
         if getattr(self._terminate, "__module__", "") == "trialhead._worker.main":
             handlers[signal.SIGTERM] = self._on_sigterm
         for signum, handler in handlers.items():
-            signal.signal(signum, handler)
+            set_handler(signum, handler)
         keep_from_forks(handlers)
         outlast_hang_ups()
 
     def has_the_handler(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) == self._on_sigterm
+        return bool(get_handler(signal.SIGTERM) == self._on_sigterm)
 
     def has_come(self) -> bool:
         with contextlib.suppress(BlockingIOError):
@@ -102,8 +103,8 @@ class _Watch:
 
 def outlast_hang_ups() -> None:
     """At a logout, systemd sends every process SIGHUP right after SIGTERM."""
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    if get_handler(signal.SIGHUP) == DEFAULT:
+        set_handler(signal.SIGHUP, lambda *_: None)
 
 
 def keep_from_forks(signums: Collection[int], in_child: Callable[[], object] = lambda: None) -> None:

@@ -28,6 +28,7 @@ from trialhead._core.attempt.state import STOP_GRACE_S, LateRanks, LiveAttempt, 
 from trialhead._core.attempt.stimuli import Tick
 from trialhead._model import messages as m
 from trialhead._model.inspection import Stack, Vitals
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.specs import Failure, Reason
 from trialhead._model.units import format_duration
 
@@ -37,8 +38,8 @@ LONGER_THAN_BEFORE = 3.0
 BUSY_CORES = 0.05
 BUSY_BYTES_PER_S = 10_000  # Heartbeats and a tracker's statistics stay below this.
 
-_OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
-_TIMED_OUT = re.compile(r"timed out|collective operation timeout", re.IGNORECASE)
+_OF_A_COLLECTIVE = lazy_pattern(r"gloo|nccl", re.IGNORECASE)
+_TIMED_OUT = lazy_pattern(r"timed out|collective operation timeout", re.IGNORECASE)
 
 
 def on_tick(attempt: LiveAttempt, tick: Tick, now: Now) -> fx.Output:

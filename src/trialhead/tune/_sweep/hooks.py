@@ -59,6 +59,8 @@ class Hooks:
                 method(trials=self._trials, **given)
 
     def next_step(self) -> cmd.Commands:
+        if not (self._callbacks or self._reporter):
+            return
         self.call("on_step_end")
         self._iteration += 1
         self._report(done=False)

@@ -9,13 +9,13 @@ import functools
 import itertools
 import math
 import operator
-import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trialhead._model.capture import check_depth
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.secrecy import secrecy_at
 from trialhead._model.secrets import Secrets
 from trialhead.tune.search._foreign import converted, holds_domain, is_foreign_domain
@@ -23,7 +23,7 @@ from trialhead.tune.search.sample import Categorical, Domain, Float, Function, I
 
 Path = tuple[Any, ...]
 WHOLE = "param_space"  # Stands for the key of a grid of whole configs.
-_CODE = re.compile(r"\bspec(\.config|\[)|\b(random|np)\.[\w.]+\(")
+_CODE = lazy_pattern(r"\bspec(\.config|\[)|\b(random|np)\.[\w.]+\(")
 
 
 class Node:

@@ -29,9 +29,7 @@ class _TrialProgram:
 
     def run(self, session: Session, config: dict[str, Any]) -> None:
         self._synced_at = time.monotonic()
-        with sigterm.as_notice(session):
-            session.ready()
-            self._run(session, config)
+        sigterm.run_with_notice(session, self._run, config)
 
     def _run(self, session: Session, config: dict[str, Any]) -> None:
         raise NotImplementedError

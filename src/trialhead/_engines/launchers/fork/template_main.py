@@ -26,7 +26,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trialhead._engines.launchers.fork.import_guard import ImportGuard, has_started_cuda
-from trialhead._os import process_trees
+from trialhead._os import process_trees, signals
 from trialhead._worker import frozen
 from trialhead._worker import main as worker_main
 from trialhead._worker.frames import Unpacker, pack
@@ -172,7 +172,7 @@ class ForkServer:
             process_trees.die_with_parent()
             process_trees.adopt_orphans()
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signals.set_handler(signal.SIGCHLD, signals.DEFAULT)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             for fd in (self._driver.detach(), stdout, stderr, *self._own_fds, *self._fds):
