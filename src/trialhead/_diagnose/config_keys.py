@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+from trialhead._core.score import TRIAL_INDEX
 from trialhead._model.values import Values, opaque_leaves
 
 Path = tuple[Any, ...]
@@ -12,6 +15,25 @@ Path = tuple[Any, ...]
 def identity_of(config: Values) -> str:
     """Different objects may print alike, as long arrays and pipelines do."""
     return repr(config) + "".join(leaf.digest or "" for leaf in opaque_leaves(config))
+
+
+def is_seed(path: Path, value: Any) -> bool:
+    """Text or a flag of that name is something else."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return path[-1] in ("seed", TRIAL_INDEX) and (is_number or value is None)
+
+
+def with_seed(
+    tree: Any, seed: int | None, takes_seed: Callable[[Path, Any], bool] = is_seed, path: Path = ()
+) -> Any:
+    """A copy of a config, with this in place of each of its seeds."""
+    if path and takes_seed(path, tree):
+        return seed
+    if type(tree) is dict:
+        return {key: with_seed(item, seed, takes_seed, (*path, key)) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(with_seed(item, seed, takes_seed, (*path, at)) for at, item in enumerate(tree))
+    return tree
 
 
 def path_of(config: Any, key: Any, delimiter: str) -> Path:

@@ -12,7 +12,7 @@ from trialhead._model import events as ev
 _TAKEN_UP = {
     *("worker-start-slow", "late-rank", "memory-request-passed", "identical-configs", "trainable-changed"),
     *("storage-error", "storage-warning", "storage-retry", "checkpoint-missing", "restored", "resumed"),
-    *("name-reused", "shutdown", "stop-key-missing", "hang", "held-up"),
+    *("name-reused", "shutdown", "stop-key-missing", "hang", "held-up", "confirming", "not-confirmed"),
 }
 _CODES = {"searcher-stalled": "search-not-learning"}
 MAX_LISTED = 4

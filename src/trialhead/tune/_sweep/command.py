@@ -190,7 +190,7 @@ class CommandPolicy(TunePolicy):
 
     def observe(self, event: ev.Event) -> cmd.Commands:
         commands = super().observe(event)
-        if type(event) is not ev.JobEnded or event.outcome == "cancelled":
+        if type(event) is not ev.JobEnded or event.outcome == "cancelled" or self._state.confirms(event.job):
             return commands
         job = self._run.view.every_job[event.job]
         return itertools.chain(commands, self._end_if_hopeless(job), self._end_at_target(job))

@@ -81,8 +81,11 @@ class Controller:
         )
 
     def get_trials(self) -> Sequence[Trial]:
-        if self.unavailable:
-            return [trial for trial in self.trials if trial.trial_id not in self.unavailable]
+        if self.unavailable or self._run.state.confirmation:
+            confirms = self._run.state.confirms
+            return [
+                it for it in self.trials if it.trial_id not in self.unavailable and not confirms(it.trial_id)
+            ]
         return self.trials
 
     def get_live_trials(self) -> Sequence[Trial]:
