@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from trialhead._core.rows import metric_of
-from trialhead._core.state import Job, Records, Status
+from trialhead._core.state import Job, Placing, Records, RunState, Status
 from trialhead._model.specs import Objective, RunSpec
 from trialhead._model.values import opaque_leaves
 
@@ -59,12 +59,14 @@ class Entry(NamedTuple):
     status: Status
     config_key: str | None
     score: float | None  # Signed.
+    placing: Placing | None = None  # With its mean signed.
 
 
 class Standing(NamedTuple):
     """A job's place. It compares field by field, and the greater is the better."""
 
     kind: int  # Of its own score.
+    place: int  # From a confirmation, or else 0.
     did_not_fail: bool
     is_settled: bool  # Most repeats of its config have a finite score, and none an infinite one.
     mean: float  # Signed, over those repeats. Without repeats, its own score.
@@ -83,18 +85,37 @@ def config_key(spec: RunSpec, job: Job) -> str | None:
     return repr(shared) + "".join(leaf.digest or "" for leaf in opaque_leaves(shared))
 
 
+def placings(state: RunState, objective: Objective, scope: str = "last") -> Mapping[str, Placing]:
+    """A confirmation speaks only for the run's own score."""
+    confirmation = state.confirmation
+    return (
+        confirmation.placings if confirmation and (objective, scope) == (state.spec.objective, "last") else {}
+    )
+
+
+def placed(state: RunState, entry: Entry, objective: Objective, scope: str = "last") -> Entry:
+    if (placing := placings(state, objective, scope).get(entry.job)) is None:
+        return entry
+    if placing.mean is not None:
+        placing = placing._replace(mean=objective.signed(placing.mean))
+    return entry._replace(placing=placing, config_key=None if state.confirms(entry.job) else entry.config_key)
+
+
 def entry_of(run: Records, job: Job, objective: Objective, scope: str = "last") -> Entry:
     key = config_key(run.state.spec, job)
-    return Entry(job.id, job.index, job.status, key, score(run, job, objective, scope))
+    entry = Entry(job.id, job.index, job.status, key, score(run, job, objective, scope))
+    return placed(run.state, entry, objective, scope) if run.state.confirmation else entry
 
 
 def _lone_standing(spec: RunSpec, entry: Entry, finite_only: bool) -> Standing:
     """What `_standings_of` gives a job without repeats, in a quarter of the time."""
-    job, number, status, _, signed = entry
+    job, number, status, _, signed, placing = entry
     kind, value = _rank(signed)
     kind = FINITE if kind == INFINITE and not finite_only else kind
+    place, mean, runs = placing or (0, None, 1)
+    is_settled = kind == FINITE and spec.repeat < 2
     return Standing(
-        kind, status != "ERROR", kind == FINITE and spec.repeat < 2, value, value, -number, job, 1
+        kind, place, status != "ERROR", is_settled, value if mean is None else mean, value, -number, job, runs
     )
 
 
@@ -111,7 +132,10 @@ def _standings_of(spec: RunSpec, repeats: Iterable[Entry], finite_only: bool) ->
         pooled = _rank(_mean(values))[1] if values else 0.0
         for it, kind, value in peers:
             mean, count = (pooled, len(values)) if kind == FINITE else (value, 1)
-            found.append(Standing(kind, did_not_fail, is_settled, mean, value, -it.number, it.job, count))
+            place = it.placing.place if it.placing else 0
+            found.append(
+                Standing(kind, place, did_not_fail, is_settled, mean, value, -it.number, it.job, count)
+            )
     return found
 
 

@@ -12,6 +12,7 @@ from trialhead._history.history import History
 
 _CALL = re.compile(r"(?m)^(\w+Config|\w+Scheduler|MedianStoppingRule|tune\.with_resources)\((.*)\)$")
 _SETTING = re.compile(r"""(\w+)(?:=|": )('[^']*'|"[^"]*"|[^,}]+)""")
+_CONFIRM = re.compile(r"confirm=tune\.Confirm\(top=(\d+), seeds=(\d+)\)")
 _OPTIONS = {
     "metric": "--metric",
     "mode": "--mode",
@@ -49,6 +50,8 @@ def as_options(fix: str) -> str:
 
 def _options_for(call: re.Match[str]) -> str:
     name, settings = call[1], dict(_SETTING.findall(call[2]))
+    if confirm := _CONFIRM.fullmatch(call[2]):
+        return f"--confirm {confirm[1]}x{confirm[2]}"
     if name in _SCHEDULERS:
         return f"--scheduler {shlex.quote(f'{_SCHEDULERS[name]}({call[2]})')}"
     if not settings or not settings.keys() <= _OPTIONS.keys():

@@ -20,7 +20,7 @@ from trialhead._model.specs import Reason
 from trialhead._model.steering import Decision, Request
 
 _JOB_STOPPED = Reason("user-stopped", "a user stopped it")
-_SWEEP_STOPPED = Reason("user-stopped", "a user stopped the sweep")
+SWEEP_STOPPED = Reason("user-stopped", "a user stopped the sweep")
 
 
 def steer(run: Run, policy: Policy, executor: Executor, inbox: Inbox) -> None:
@@ -65,11 +65,11 @@ def _enforce(run: Run, executor: Executor) -> None:
 
 def _commands(state: RunState, steering: Steering) -> Iterator[cmd.Command]:
     if steering.stopped and state.search_ended is None:
-        yield cmd.EndSearch(_SWEEP_STOPPED)
+        yield cmd.EndSearch(SWEEP_STOPPED)
     while steering.to_stop:  # Each leaves the list as it ends.
         job = state.jobs[steering.to_stop[0]]
         if steering.stopped:
-            yield cmd.Stop(job.id, _SWEEP_STOPPED, cancel=not job.attempts)
+            yield cmd.Stop(job.id, SWEEP_STOPPED, cancel=not job.attempts)
         else:
             yield cmd.Stop(job.id, _JOB_STOPPED)
     for job in list(state.pending.values()):

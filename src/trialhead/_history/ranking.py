@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trialhead._core.rows import metric_of, result_of
-from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, rank_of, ranked, standings
+from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, placed, rank_of, ranked, standings
 from trialhead._core.state import Job, Row
 from trialhead._history.catalog import JobList
 from trialhead._history.history import History
@@ -38,9 +38,10 @@ def entries_of(
     if not (isinstance(jobs, JobList) and scope == "last" and own and own.metric == objective.metric):
         return (entry_of(run, job, objective, scope) for job in jobs)
     scores = (None if value is None else objective.signed(value) for value in jobs.values("value"))
-    return map(
+    entries = map(
         Entry, jobs.values("id"), jobs.indexes, jobs.values("status"), jobs.values("config_key"), scores
     )
+    return (placed(run.state, it, objective) for it in entries) if run.state.confirmation else entries
 
 
 def best_job(
@@ -51,12 +52,13 @@ def best_job(
 
 
 def best_jobs(run: History, jobs: JobList, objective: Objective, scope: str, count: int) -> list[Job]:
-    """Best first, of those with a finite score. A config that was repeated has only its best repeat."""
+    """Best first, of those with a finite score. A config that was repeated or confirmed comes once."""
     configs = dict(zip(jobs.values("id"), jobs.values("config_key"), strict=True))
     best: dict[str, str] = {}
     for standing in ranked(run.spec, entries_of(run, jobs, objective, scope)):
         if standing.kind == FINITE and len(best) < count:
-            best.setdefault(configs[standing.job] or standing.job, standing.job)
+            trial, _ = run.state.confirms(standing.job) or (standing.job, None)
+            best.setdefault(configs.get(trial) or trial, standing.job)
     return [run.every_job[job] for job in best.values()]
 
 
