@@ -12,7 +12,7 @@ from trialhead._core.rows import checkpoint_result, recent_numbers
 from trialhead._core.score import FINITE, config_key, entry_of, rank_of, ranked, score
 from trialhead._core.state import Job, Records, RunState, StoredCheckpoint
 from trialhead._model.specs import Objective, Reason
-from trialhead._model.values import flatten, lookup
+from trialhead._model.values import Values, flatten, lookup
 
 Deletion = tuple[StoredCheckpoint, Reason]
 _Place = tuple[tuple[int, float], int, int]  # A checkpoint's rank, its age and its id. Greater is better.
@@ -28,7 +28,8 @@ class KeptCheckpoints:
     def __init__(self, run: Records, job: Job) -> None:
         self._run, self._job, self._spec = run, job, run.state.spec
         by, objective = self._spec.retention.score, self._spec.objective
-        self._spared_orders = [*_orders(run.state)[1:], *self._spec.retention.spared]
+        self._spared_orders = [*orders_of(run.state)[1:], *self._spec.retention.spared]
+        self._spared_orders += self._spec.objectives
         if objective and not (by and by.metric == objective.metric):
             self._spared_orders.append(objective)  # `best_checkpoint` goes by it.
         self._start_afresh()
@@ -52,7 +53,7 @@ class KeptCheckpoints:
             del places[0]
         worst = islice(filter(None, (self._present(place[-1]) for place in places)), excess)
         surplus = [
-            c for c in worst if c.id not in (job.checkpoints[-1], job.resume_from) and not _is_needed(c)
+            c for c in worst if c.id not in (job.checkpoints[-1], job.resume_from) and not is_needed(c)
         ]
         spared = set(self._spared()) if surplus else ()
         return [(c, self._reason(keep, c)) for c in surplus if c.id not in spared]
@@ -113,11 +114,11 @@ class KeptCheckpoints:
         return Reason("num_to_keep", f"num_to_keep={keep}: {scored} is not among the {keep} {best}", facts)
 
 
-def _is_needed(checkpoint: StoredCheckpoint) -> bool:
-    return checkpoint.borrowers > 0 or checkpoint.validation == "pending"
+def is_needed(checkpoint: StoredCheckpoint) -> bool:
+    return checkpoint.is_rays or checkpoint.borrowers > 0 or checkpoint.validation == "pending"
 
 
-def _orders(state: RunState) -> list[Objective]:
+def orders_of(state: RunState) -> list[Objective]:
     """What checkpoints are scored by: both ways, where the order is only a guess."""
     by = state.spec.retention.score
     if by is None:
@@ -151,34 +152,58 @@ def beyond_best_trials(run: Records, finished: Iterable[Job]) -> list[Deletion]:
     state = run.state
     keep, objective = state.spec.retention.keep_best_trials, state.spec.objective
     holders = {job.id: job for job in finished if job.status == "TERMINATED"}
-    if keep is None or objective is None or len(holders) <= keep:
+    if keep is None or len(holders) <= keep:
         return []
-    losers = _outside_the_best(run, holders, objective, keep)
+    losers = outside_the_best(run, holders, keep)
     spared: set[int] = set()
-    for by in _orders(state):
+    for by in orders_of(state):
         best_first = sorted((_peak(run, job, by) for job in holders.values()), reverse=True)
         spared.update(number for (kind, _), _, number in best_first[:keep] if kind == FINITE)
     deletions = []
     for job in losers:
-        signed = score(run, job, objective)
-        value = None if signed is None else objective.signed(signed)
-        scored = f"no {objective.metric}" if value is None else f"{objective.metric} {value:g}"
+        facts: Values = {"keep_best_trials": keep}
+        if objective:
+            facts |= {"metric": objective.metric, "mode": objective.mode, "score": _last(run, job, objective)}
         by_mean = " by the mean of each config's repeats" * (state.spec.repeat > 1)
-        reason = Reason(
-            "keep_best_trials",
-            f"keep_best_trials={keep}: its trial ended with {scored}, outside the best {keep}{by_mean}",
-            {"keep_best_trials": keep, "metric": objective.metric, "mode": objective.mode, "score": value},
-        )
+        place = f"outside the best {keep}{by_mean}" + " and off the front" * bool(state.spec.objectives)
+        message = f"keep_best_trials={keep}: its trial ended with {standing_in_words(run, job)}, {place}"
+        reason = Reason("keep_best_trials", message, facts)
         present = map(run.every_checkpoint.__getitem__, job.checkpoints)
-        deletions += [(c, reason) for c in present if c.id not in spared and not _is_needed(c)]
+        deletions += [(c, reason) for c in present if c.id not in spared and not is_needed(c)]
     return deletions
 
 
-def _outside_the_best(run: Records, holders: dict[str, Job], objective: Objective, keep: int) -> list[Job]:
+def _last(run: Records, job: Job, objective: Objective) -> float | None:
+    signed = score(run, job, objective)
+    return None if signed is None else objective.signed(signed)
+
+
+def standing_in_words(run: Records, job: Job) -> str:
+    """As in "loss 0.3 and no ms"."""
+    spec = run.state.spec
+    values = {it.metric: _last(run, job, it) for it in spec.objectives or filter(None, [spec.objective])}
+    return " and ".join(f"no {name}" if it is None else f"{name} {it:g}" for name, it in values.items())
+
+
+def outside_the_best(run: Records, holders: dict[str, Job], keep: int) -> list[Job]:
+    """Those of these finished jobs that no meaning of "best" puts among the first `keep`. The best first."""
+    spec = run.state.spec
+    losers = _beaten_by_score(run, holders, spec.objective, keep) if spec.objective else []
+    if not spec.objectives:
+        return losers
+    from trialhead._core.pareto import times_beaten
+
+    beaten = times_beaten(run, holders.values(), spec.objectives)
+    if not spec.objective:
+        losers = sorted(holders.values(), key=lambda job: (beaten[job.id], job.index))[keep:]
+    return [job for job in losers if beaten[job.id]]
+
+
+def _beaten_by_score(run: Records, holders: dict[str, Job], objective: Objective, keep: int) -> list[Job]:
     state = run.state
     repeated = any(config_key(state.spec, job) for job in holders.values())
     # Until the last trial has ended, any config's mean may change. So a repeat only loses to its own kind.
-    is_open = repeated and not _is_over(state)
+    is_open = repeated and not is_over(state)
     among = run.every_job.values() if repeated and not is_open else holders.values()
     rivals: dict[str, list[Job]] = {}
     for standing in ranked(state.spec, (entry_of(run, it, objective) for it in among)):
@@ -187,7 +212,7 @@ def _outside_the_best(run: Records, holders: dict[str, Job], objective: Objectiv
     return [job for best_first in rivals.values() for job in best_first[keep:]]
 
 
-def _is_over(state: RunState) -> bool:
+def is_over(state: RunState) -> bool:
     planned = state.spec.planned_jobs
     no_more = state.search_ended is not None or (planned is not None and state.jobs_made >= planned)
     return no_more and not (state.pending or state.paused or state.live)

@@ -22,6 +22,7 @@ _OPTIONS = {
     "time_budget_s": "--time-budget",
     "max_failures": "--retries",
     "num_to_keep": "--keep-checkpoints",
+    "max_total_bytes": "--max-checkpoint-bytes",
     "seed": "--seed",
     "CPU": "--cpus",
     "GPU": "--gpus",

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -15,13 +16,17 @@ from trialhead._checkpoints.folders import folders_with_files
 from trialhead._checkpoints.manifest import Fault, lacks_files
 from trialhead._core import retention
 from trialhead._core.state import Job, StoredCheckpoint
-from trialhead._driver.run import Run
 from trialhead._journal.errors import accepts_damage
 from trialhead._model import events as ev
 from trialhead._model import layout
 from trialhead._model.specs import Reason, StoredFile
 from trialhead._model.values import Values
 from trialhead._storage import Storage
+
+if TYPE_CHECKING:
+    from trialhead._driver.cleaning import Cap, StoppedRun
+    from trialhead._driver.run import Run
+    from trialhead._history import History
 
 logger = logging.getLogger("trialhead.checkpoints")
 
@@ -66,7 +71,7 @@ def _parents(path: str) -> Iterator[str]:
 
 
 class Ledger:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run | StoppedRun) -> None:
         self._run, self._state = run, run.state
         self._jobs, self._checkpoints = run.view.every_job, run.view.every_checkpoint
         self._uploading: dict[int, StoredCheckpoint] = {}
@@ -78,10 +83,29 @@ class Ledger:
         self._resumable: dict[str, tuple[int, bool]] = {}  # By job: the checkpoint, and if it is checked.
         self.last_commit_at = 0.0
         self._finished_holders: list[str] = []  # The finished jobs that still have checkpoints.
+        self._cap: Cap | None = None
+        self._reporting: str | None = None  # It waits in the report that made the latest commit.
 
     def recover(self) -> None:
         """Finishes what a dead driver left half done."""
         _note_found_folders(self._run)
+        self.finish_deletions()
+        for job in self._jobs.values():
+            if job.checkpoints:
+                # None must go in favour of one that is lost.
+                if retention.KeptCheckpoints(self._run.view, job).surplus():
+                    self._check_all(self._present(job))
+                self.prune(self._jobs[job.id])
+        if limit := self._state.spec.retention.max_total_bytes:
+            from trialhead._driver.cleaning import Cap
+
+            self._cap = Cap(self._run.view, limit, self._run.note)
+            if self._cap.is_passed():
+                present = self._run.view.catalog.checkpoints_in("present")
+                self._check_all([self._checkpoints[number] for number in present])
+                self._apply_cap()
+
+    def finish_deletions(self) -> None:
         settled = (c for c in self._checkpoints.values() if c.traced and c.state != "deleting")
         if traces := set(map(removal.trace_of, settled)):
             for name in self._run.storage.folders(removal.TRACES):
@@ -92,17 +116,13 @@ class Ledger:
                 self._damaged.pop(checkpoint.path, None)
             if checkpoint.state == "damaged":
                 self._damaged[checkpoint.path] = checkpoint.id
-            incomplete = checkpoint.state == "uploading" and checkpoint.path not in self._state.found_folders
-            if incomplete or checkpoint.state == "deleting":
-                self.delete(checkpoint, checkpoint.reason or _INCOMPLETE)
-        for job in self._jobs.values():
-            if job.checkpoints:
-                # None must go in favour of one that is lost.
-                if retention.KeptCheckpoints(self._run.view, job).surplus():
-                    for checkpoint in self._present(job):
-                        if fault := self._check_of(checkpoint)():
-                            self._lose(checkpoint, fault)
-                self.prune(self._jobs[job.id])
+        for checkpoint, reason in unfinished(self._run.view):
+            self.delete(checkpoint, reason)
+
+    def _check_all(self, checkpoints: list[StoredCheckpoint]) -> None:
+        for checkpoint in checkpoints:
+            if fault := self._check_of(checkpoint)():
+                self._lose(checkpoint, fault)
 
     def unnested(self, job: Job, name: str) -> str:
         """The user's name for a checkpoint, unless deleting an outer folder would take an inner one."""
@@ -156,6 +176,8 @@ class Ledger:
         self._run.record(ev.CheckpointCommitted(self._run.now(), checkpoint.id, files, path, validation))
         folders.add(checkpoint)
         self.last_commit_at = self._run.now()
+        self._reporting = checkpoint.job
+        self._count(checkpoint, 1)
         self._damaged.pop(checkpoint.path, None)
         for earlier in replaced:
             self.delete(earlier, Reason("replaced", "a later report registered the same folder as its own"))
@@ -183,6 +205,17 @@ class Ledger:
         if job.live is None:
             self._folders.pop(job.id, None)
             self._kept.pop(job.id, None)
+        self._apply_cap(job.id if job.id == self._reporting else None)
+        self._reporting = None
+
+    def _apply_cap(self, reporting: str | None = None) -> None:
+        for checkpoint, reason in self._cap.surplus(reporting) if self._cap else ():
+            self.delete(checkpoint, reason)
+
+    def _count(self, checkpoint: StoredCheckpoint, sign: int) -> None:
+        """Call it as one arrives, and before it goes."""
+        if self._cap and checkpoint.state == "present" and not checkpoint.is_rays:
+            self._cap.count(sign * checkpoint.size)
 
     def prune_owner_of(self, checkpoint: int) -> None:
         """Applies retention again, after this checkpoint's score or use has changed."""
@@ -192,12 +225,16 @@ class Ledger:
         """Under a `Repeater`, keep_best_trials waits for the end of the search."""
         for job in self._finished_holders[:1]:
             self.prune(self._jobs[job])
+        self._apply_cap()
 
     def delete(self, checkpoint: StoredCheckpoint, reason: Reason) -> None:
         """The only way that anything leaves a run's storage: intent, removal, outcome."""
+        if checkpoint.is_rays:
+            return
         path, storage = checkpoint.path, self._run.storage
         is_retry = checkpoint.state == "deleting"
         traced = checkpoint.traced or not is_retry
+        self._count(checkpoint, -1)
         self._run.record(ev.CheckpointDeleting(self._run.now(), checkpoint.id, reason, traced))
         job = self._jobs[checkpoint.job]
         (folders := self._folders_of(job)).discard(checkpoint)
@@ -254,10 +291,15 @@ class Ledger:
 
     def _check_best(self, job: Job) -> None:
         """So that the best whole checkpoint doesn't go in favour of better ones that are no longer there."""
-        keep, storage = self._state.spec.retention.num_to_keep, self._run.storage
-        if not self._state.spec.retention.score or keep is None or len(job.checkpoints) < keep:
-            return
-        kept = [(c, c.path) for c in map(self._checkpoints.__getitem__, job.checkpoints[:_MAX_CHECKED])]
+        keep = self._state.spec.retention.num_to_keep
+        if self._state.spec.retention.score and keep is not None and len(job.checkpoints) >= keep:
+            self._check_until_whole(self._checkpoints[number] for number in job.checkpoints[:_MAX_CHECKED])
+        if self._cap and self._cap.is_near():
+            for checkpoint in self._cap.best()[:_MAX_CHECKED]:
+                self._check_until_whole([checkpoint])
+
+    def _check_until_whole(self, checkpoints: Iterable[StoredCheckpoint]) -> None:
+        kept, storage = [(c, c.path) for c in checkpoints], self._run.storage
 
         def look() -> list[Fault]:
             faults = []
@@ -269,8 +311,8 @@ class Ledger:
             return faults
 
         def report(faults: list[Fault]) -> None:
-            for (checkpoint, _), fault in zip(kept, faults, strict=False):
-                if self._checkpoints[checkpoint.id].state == "present":
+            for (checkpoint, path), fault in zip(kept, faults, strict=False):
+                if checkpoint.state == "present" and checkpoint.path == path:
                     self._lose(checkpoint, fault)
 
         if storage.local_root is not None:
@@ -299,6 +341,7 @@ class Ledger:
 
     def _lose(self, checkpoint: StoredCheckpoint, fault: Fault, resumer: Job | None = None) -> None:
         state, detail = fault
+        self._count(checkpoint, -1)
         self._run.record(ev.CheckpointLost(self._run.now(), checkpoint.id, state, detail))
         if folders := self._folders.get(checkpoint.job):
             folders.discard(checkpoint)
@@ -426,7 +469,18 @@ class Ledger:
         self._run.background.submit(copy, vacate)
 
 
-def _note_found_folders(run: Run) -> None:
+def unfinished(run: History) -> list[retention.Deletion]:
+    """The uploads and deletions that were cut off."""
+    cut_off = map(run.every_checkpoint.__getitem__, run.catalog.checkpoints_in("uploading", "deleting"))
+    return [
+        (checkpoint, checkpoint.reason or _INCOMPLETE)
+        for checkpoint in cut_off
+        if not checkpoint.is_rays
+        and (checkpoint.state == "deleting" or checkpoint.path not in run.state.found_folders)
+    ]
+
+
+def _note_found_folders(run: Run | StoppedRun) -> None:
     """Those that the journal doesn't account for: at the start, and when damage may have been set aside."""
     state = run.state
     if state.jobs_made and not accepts_damage():

@@ -205,6 +205,11 @@ class Control:
         time.sleep(_LOOK_EVERY_S[self._storage.local_root is not None])
 
 
+def ask_to_clean(path: str, rule: Values) -> Answer:
+    """For `trialhead clean`. The driver applies the rule to the run as it is by then."""
+    return Control(path)._send("clean", values=rule)
+
+
 def _checked(action: Action, values: Values) -> Values:
     if not values:
         example = "lr=0.01" if action == "add" else "num_samples=80"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,16 @@ def check_seconds(name: str, value: Any) -> float:
     if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool) or not float(seconds) > 0:
         raise ValueError(f"{name} is {value!r}. Give a number of seconds above 0, or a timedelta.")
     return float(seconds)
+
+
+def check_bytes(name: str, value: Any) -> int:
+    """A number of bytes, or text such as "20GB" (10^9 each) or "1.5 GiB" (2^30)."""
+    size, pattern = value, r"\s*([0-9]*\.?[0-9]+(?:e\+?[0-9]+)?)\s*(?:([kmgtp])(i?))?b?\s*"
+    if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
+        size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index(match[2] or " ")
+    if not isinstance(size, numbers.Real) or isinstance(size, bool) or not 1 <= float(size) < 2**63:
+        raise ValueError(f'{name} is {value!r}. Give a number of bytes above 0, or a size such as "20GB".')
+    return round(float(size))
 
 
 def check_choice(name: str, value: Any, allowed: Collection[Any]) -> None:

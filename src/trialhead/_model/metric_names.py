@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from trialhead._model.checks import check_bytes
 from trialhead._model.specs import Mode, Objective, Retention
 
 _BETTER: dict[Mode, set[str]] = {
@@ -64,6 +65,7 @@ def retention_of(
     metric: str | None = None,
     mode: str | None = None,
     keep_best_trials: int | None = None,
+    max_total_bytes: float | str | None = None,
 ) -> Retention:
     """A `CheckpointConfig` with its order filled in.
 
@@ -77,4 +79,5 @@ def retention_of(
         known = order or (mode if is_like_the_metric else None) or usual
         score = Objective(attribute, "min" if (known or mode) == "min" else "max")
     each, trials = (count and int(count) for count in (num_to_keep, keep_best_trials))
-    return Retention(each, score, trials, order_guessed=bool(score and not known))
+    cap = None if max_total_bytes is None else check_bytes("max_total_bytes", max_total_bytes)
+    return Retention(each, score, trials, order_guessed=bool(score and not known), max_total_bytes=cap)

@@ -9,7 +9,7 @@ import msgspec
 
 from trialhead._model.values import Values
 
-Action = Literal["stop", "pause", "resume", "add", "set"]
+Action = Literal["stop", "pause", "resume", "add", "set", "clean"]
 MAX_REQUEST_BYTES = 65_536
 
 

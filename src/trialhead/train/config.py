@@ -248,6 +248,8 @@ class CheckpointConfig:
             minimised, and "accuracy" maximised. If the name doesn't say, the highest stay and the lowest too.
         checkpoint_frequency: Refused. The loop saves when it chooses, with `train.report`.
         checkpoint_at_end: Refused, as `checkpoint_frequency` is.
+        max_total_bytes: Once the checkpoints take more, the oldest go. A number, or a size such as "20GB".
+            The latest and the best always stay.
     """
 
     num_to_keep: int | None = None
@@ -255,6 +257,7 @@ class CheckpointConfig:
     checkpoint_score_order: str | None = None
     checkpoint_frequency: None = None
     checkpoint_at_end: None = None
+    max_total_bytes: float | str | None = None
 
     def __post_init__(self) -> None:
         advice = "The loop saves when it chooses, with train.report(metrics, checkpoint=...)."
@@ -264,9 +267,11 @@ class CheckpointConfig:
         check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, str, "a metric's name")
         if self.checkpoint_score_order is not None:
             check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
+        self._retention()
 
-    def _retention(self) -> Retention:
-        return retention_of(self.num_to_keep, self.checkpoint_score_attribute, self.checkpoint_score_order)
+    def _retention(self, order: str | None = None) -> Retention:
+        attribute, order = self.checkpoint_score_attribute, self.checkpoint_score_order or order
+        return retention_of(self.num_to_keep, attribute, order, max_total_bytes=self.max_total_bytes)
 
 
 @dataclass

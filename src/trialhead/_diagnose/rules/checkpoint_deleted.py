@@ -17,6 +17,7 @@ CODE = "checkpoint-deleted"
 _FIXES = {
     "num_to_keep": "To keep all:\nCheckpointConfig(num_to_keep=None)",
     "keep_best_trials": "To keep every trial's:\nCheckpointConfig(keep_best_trials=None)",
+    "max_total_bytes": "To keep all:\nCheckpointConfig(max_total_bytes=None)",
 }
 
 
@@ -43,6 +44,8 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
             )
         elif kind == "replaced":
             summary = f"Your own code replaced {count}, and trialhead removed no file."
+        elif kind == "clean":
+            summary = f"`trialhead clean` deleted {count}{freed}."
         elif kind in reason.facts:
             summary = f"{facts.written_by} deleted {count}{freed} under {kind}={reason.facts[kind]}."
         else:

@@ -14,7 +14,6 @@ from trialhead._driver.run import Environment, RunView
 from trialhead._history import History
 from trialhead._journal.objects import Objects
 from trialhead._model.errors import WorkerStartError
-from trialhead._model.metric_names import retention_of
 from trialhead._model.resources import Request
 from trialhead._model.secrets import Secrets
 from trialhead._model.specs import Mode, Objective, Retention, RetryLimits, RunSpec
@@ -117,10 +116,10 @@ def _retention(kept: CheckpointConfig) -> Retention:
     trial = session.current()
     if trial is None or not trial.program.is_trial or not (metric := trial.program.metric):
         return kept._retention()
-    attribute, mode = kept.checkpoint_score_attribute, trial.program.mode
-    order = kept.checkpoint_score_order or (mode if attribute == metric else None)
+    mode = trial.program.mode
+    order = mode if kept.checkpoint_score_attribute == metric else None
     spared = tuple(Objective(metric, it) for it in get_args(Mode) if mode in (it, None))
-    return replace(retention_of(kept.num_to_keep, attribute, order), spared=spared)
+    return replace(kept._retention(order), spared=spared)
 
 
 def _error(run: History, job: Job) -> TrainingFailedError:
