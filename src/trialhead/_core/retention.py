@@ -165,6 +165,8 @@ def beyond_best_trials(run: Records, finished: Iterable[Job]) -> list[Deletion]:
         if objective:
             facts |= {"metric": objective.metric, "mode": objective.mode, "score": _last(run, job, objective)}
         by_mean = " by the mean of each config's repeats" * (state.spec.repeat > 1)
+        if state.confirmation and state.confirmation.winner:
+            by_mean = " as confirmed, where one run stands for each leader"
         place = f"outside the best {keep}{by_mean}" + " and off the front" * bool(state.spec.objectives)
         message = f"keep_best_trials={keep}: its trial ended with {standing_in_words(run, job)}, {place}"
         reason = Reason("keep_best_trials", message, facts)
@@ -188,6 +190,8 @@ def standing_in_words(run: Records, job: Job) -> str:
 def outside_the_best(run: Records, holders: dict[str, Job], keep: int) -> list[Job]:
     """Those of these finished jobs that no meaning of "best" puts among the first `keep`. The best first."""
     spec = run.state.spec
+    if confirmation := run.state.confirmation:
+        holders = {name: job for name, job in holders.items() if not confirmation.is_open_for(name)}
     losers = _beaten_by_score(run, holders, spec.objective, keep) if spec.objective else []
     if not spec.objectives:
         return losers
