@@ -12,6 +12,7 @@ import typer
 
 from trialhead._cli import (
     checkpoints,
+    clean,
     dashboard,
     demo,
     doctor,
@@ -46,6 +47,7 @@ app.command()(steer.add)
 app.command("set")(steer.set_limits)
 app.command()(logs.logs)
 app.command()(checkpoints.checkpoints)
+app.command()(clean.clean)
 app.command()(timeline.timeline)
 app.command()(doctor.doctor)
 app.command()(profile.profile)

@@ -66,6 +66,7 @@ def sweep(
         int | None, _option("For each trial, from its latest checkpoint.", "N", min=-1)
     ] = None,
     keep_checkpoints: Annotated[int | None, _option("For each trial. By default, all.", "N", min=1)] = None,
+    max_checkpoint_bytes: Annotated[str | None, _option("For the whole run, such as 20GB.", "SIZE")] = None,
     seed: Annotated[int | None, _option("Gives the same configs and seeds each time.", "N", min=0)] = None,
     name: Annotated[str | None, _option("The run's folder in --storage.", "NAME", "--name")] = None,
     storage: Annotated[str | None, _option("A folder or a URI. By default, ~/ray_results.", "PATH")] = None,
@@ -146,7 +147,9 @@ def _new(given: dict[str, Any], words: list[str]) -> Tuner:
         name=given.get("name"),
         storage_path=given.get("storage"),
         failure_config=tune.FailureConfig(max_failures=given.get("retries", 0)),
-        checkpoint_config=tune.CheckpointConfig(num_to_keep=given.get("keep_checkpoints")),
+        checkpoint_config=tune.CheckpointConfig(
+            num_to_keep=given.get("keep_checkpoints"), max_total_bytes=given.get("max_checkpoint_bytes")
+        ),
         # On remote storage, what it writes there would otherwise go with the trial.
         sync_config=tune.SyncConfig(
             sync_artifacts=any("{trial_dir}" in word for word in command.words),

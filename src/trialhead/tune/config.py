@@ -9,7 +9,14 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from trialhead._model.checks import check_choice, check_count, check_folder_name, check_seconds, check_type
+from trialhead._model.checks import (
+    check_bytes,
+    check_choice,
+    check_count,
+    check_folder_name,
+    check_seconds,
+    check_type,
+)
 
 if TYPE_CHECKING:
     from trialhead.tune.callback import Callback
@@ -96,6 +103,8 @@ class CheckpointConfig:
         checkpoint_at_end: A class trainable saves when it ends. By default it does.
         keep_best_trials: Across the run, only so many finished trials keep their checkpoints. With a score
             attribute, the best checkpoints of as many trials stay too.
+        max_total_bytes: Once the run's checkpoints take more, the least needed go. A number, or a size such
+            as "20GB". The best always stay, and so do those that a resume needs.
 
     Example:
         >>> best_two = tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="val_loss")
@@ -108,6 +117,7 @@ class CheckpointConfig:
     checkpoint_at_end: bool | None = None
     _: KW_ONLY
     keep_best_trials: int | None = None
+    max_total_bytes: float | str | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_to_keep", "keep_best_trials"):
@@ -118,6 +128,8 @@ class CheckpointConfig:
             check_choice("checkpoint_score_order", self.checkpoint_score_order, ("min", "max"))
         check_count("checkpoint_frequency", self.checkpoint_frequency, least=0)
         _check_flags(self, "checkpoint_at_end")
+        if self.max_total_bytes is not None:
+            check_bytes("max_total_bytes", self.max_total_bytes)
 
 
 @dataclass

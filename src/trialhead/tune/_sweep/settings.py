@@ -103,7 +103,13 @@ class Settings:
             objective=Objective(self.metric, cast(Mode, self.mode)) if self.metric and self.mode else None,
             metric=None if self.mode else self.metric,
             retention=retention_of(
-                kept.num_to_keep, attribute, order, self.metric, self.mode, kept.keep_best_trials
+                kept.num_to_keep,
+                attribute,
+                order,
+                self.metric,
+                self.mode,
+                kept.keep_best_trials,
+                kept.max_total_bytes,
             ),
             retries=RetryLimits(worker=None if max_failures < 0 else int(max_failures)),
             planned_jobs=planned,
