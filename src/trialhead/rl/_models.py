@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
 from trialhead.rl._spec import RunSpec
@@ -22,6 +22,16 @@ def load_tokenizer(spec: RunSpec) -> Any:
     if spec.chat_template is not None:
         tokenizer.chat_template = spec.chat_template
     return tokenizer
+
+
+def declared_end_tokens(spec: RunSpec) -> list[int]:
+    """Those at which `generate` stops."""
+    try:
+        config = GenerationConfig.from_pretrained(spec.model)
+    except OSError:  # It has no file of its own.
+        config = GenerationConfig.from_model_config(AutoConfig.from_pretrained(spec.model))
+    ends: Any = config.eos_token_id
+    return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
 
 def context_length(source: str) -> float:

@@ -40,5 +40,6 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     micro_batch_tokens: int
     generation_batch_size: int
     checkpoint_every: int
+    max_episode_bytes: int
     measure_kl: bool
     seed: int

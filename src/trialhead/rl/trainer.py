@@ -5,25 +5,27 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from trialhead._model.capture import short_repr
 from trialhead._model.checks import check_choice, check_count, check_type
 from trialhead._model.errors import MissingExtraError
 from trialhead._model.resources import Request
-from trialhead.rl._envs.task import make_task
+from trialhead.rl._envs.task import OnFailure, make_task
 from trialhead.rl._rows import Row, read_rows
 from trialhead.rl._spec import RunSpec
 from trialhead.rl.algorithms import GRPO
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import Generator
+from trialhead.rl.reward import Reward
 from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
 
 if TYPE_CHECKING:
     from trialhead._result import Result
 
 _Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+_Reward = Callable[..., Any] | Reward
 
 
 class RLTrainer:
@@ -31,13 +33,17 @@ class RLTrainer:
 
     Args:
         model: A hub name or a folder, with its tokenizer.
-        dataset: Dicts, or a Parquet or JSONL path. "prompt" is text or chat messages.
+        dataset: Dicts, or a Parquet, Arrow, JSONL or CSV path. "prompt" is text or chat messages.
         eval_dataset: Rows like `dataset`'s, which are played to evaluate and never trained on.
-        reward: Scores a single-turn episode, as `reward(completion, row)`.
+        reward: Scores an episode, as `reward(completion, row)`, or lists of them as in TRL. It may be async.
+            A dict names several functions or `Reward`s, which are added up and logged apart.
+        tools: Functions that the model may call, with annotated arguments. They may be async.
         env: In place of `reward`: a skyrl-gym id, or a class with that interface. With neither, each row's
             "env_class" column gives the id.
         env_config: Passed to each environment.
-        max_turns: An episode ends after this many replies, whether or not its environment is done.
+        max_turns: An episode ends after this many replies. By default 1, or 8 with `tools`.
+        on_failure: What an episode earns if its reward, tool or environment fails: the batch's "lowest"
+            reward and at most 0, or this number. "skip" leaves it out of training.
         algorithm: `GRPO()`, the default, or `RLOO`, `DrGRPO` or `DAPO`, with its settings.
         learners: The workers that update the model. The default is one, on a CPU.
         rollouts: Workers that only sample. With None, the learners sample too.
@@ -51,6 +57,8 @@ class RLTrainer:
         strategy: "auto" is FSDP for several learners with a GPU each, and otherwise DDP.
         precision: Of the arithmetic; weights stay float32. "auto" is bfloat16 on GPUs that have it.
         chat_template: The text of a Jinja template, in place of the tokenizer's.
+        chat_template_kwargs: Arguments for the template, such as `{"enable_thinking": False}`.
+        max_episode_bytes: The cap on saved episodes. Past it, the oldest are deleted. 0 saves none.
         max_prompt_tokens: By default, the model's context less `max_new_tokens`.
         long_prompts: "drop" leaves out prompts over `max_prompt_tokens`, rather than raising.
         micro_batch_tokens: The most in one pass of a learner, padding included. It doesn't alter the update.
@@ -66,10 +74,12 @@ class RLTrainer:
         dataset: _Rows,
         *,
         eval_dataset: _Rows | None = None,
-        reward: Callable[[str, dict[str, Any]], float] | None = None,
+        reward: _Reward | Mapping[str, _Reward] | Sequence[_Reward] | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
         env: str | Callable[..., Any] | None = None,
         env_config: Any = None,
-        max_turns: int = 1,
+        max_turns: int | None = None,
+        on_failure: OnFailure = "lowest",
         algorithm: GRPO | None = None,
         learners: ScalingConfig | None = None,
         rollouts: ScalingConfig | None = None,
@@ -82,6 +92,8 @@ class RLTrainer:
         strategy: Literal["auto", "ddp", "fsdp"] = "auto",
         precision: Literal["auto", "float32", "bfloat16"] = "auto",
         chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_episode_bytes: int = 1 << 30,
         max_prompt_tokens: int | None = None,
         long_prompts: Literal["error", "drop"] = "error",
         micro_batch_tokens: int = 2048,
@@ -129,7 +141,16 @@ class RLTrainer:
             model=_locate(model),
             rows=rows,
             eval_rows=eval_rows,
-            task=make_task(reward, env, env_config, max_turns, [*rows, *eval_rows]),
+            task=make_task(
+                [*rows, *eval_rows],
+                reward,
+                env,
+                env_config,
+                tools,
+                max_turns,
+                chat_template_kwargs,
+                on_failure,
+            ),
             algorithm=algorithm,
             evaluation=evaluation or Evaluation(),
             sandbox=sandbox or Sandbox(),
@@ -148,6 +169,7 @@ class RLTrainer:
             micro_batch_tokens=check_count("micro_batch_tokens", micro_batch_tokens),
             generation_batch_size=check_count("generation_batch_size", generation_batch_size),
             checkpoint_every=check_count("checkpoint_every", checkpoint_every),
+            max_episode_bytes=check_count("max_episode_bytes", max_episode_bytes, least=0),
             measure_kl=measure_kl,
             seed=check_count("seed", seed, least=0),
         )
@@ -163,7 +185,7 @@ class RLTrainer:
         from trialhead.train._run.program import TrainProgram
 
         spec, backend = self._spec, RLBackend(self._spec)
-        theirs = {"reward": spec.task.reward, "env": spec.task.envs, "generator": spec.generator}
+        theirs = {**spec.task.arguments, "generator": spec.generator}
         code.pack(theirs, "An argument of RLTrainer", theirs)  # Only to name what can't be pickled.
         log_level = (self._run_config.logging_config or LoggingConfig()).log_level.upper()
         program = TrainProgram(backend.rl_training, (), backend, log_level=log_level)

@@ -82,7 +82,7 @@ def _run_server(task: Task, fd: int) -> None:
     process_trees.adopt_orphans()
     frameworks.seed_generators(None)
     with contextlib.suppress(EOFError, ConnectionError):
-        SandboxServer(task).serve(Connection(fd))
+        SandboxServer(task, Connection(fd)).serve()
 
 
 def _fork(run: Callable[[], Any]) -> int:

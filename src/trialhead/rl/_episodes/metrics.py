@@ -1,40 +1,35 @@
-"""What a batch of groups comes to, in numbers and in sample episodes."""
+"""What a batch of groups comes to, in numbers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from trialhead.rl._episodes.chat import Chat
 from trialhead.rl._records import Episode, Group
 from trialhead.rl._rows import Row
 
-_SAMPLE_CHARACTERS = 600
-
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
-    return [episode for group in groups for episode in group.episodes]
+    return [episode for group in groups for episode in group.played]
 
 
 def of_rollouts(groups: Sequence[Group]) -> dict[str, float]:
     episodes = episodes_of(groups)
-    names = sorted({name for episode in episodes for name in episode.metrics})
+    started = [episode for episode in episodes if episode.turns]
     return {
         "reward": _mean(episode.reward for episode in episodes),
-        "reward_max": max((episode.reward for episode in episodes), default=math.nan),
+        "reward_max": max((e.reward for e in episodes if not math.isnan(e.reward)), default=math.nan),
         "equal_reward_groups": _mean(not group.has_signal() for group in groups if len(group.episodes) > 1),
-        "truncated": _mean(episode.truncated for episode in episodes),
-        "reply_tokens": _mean(len(episode.trained) for episode in episodes),
-        "turns": _mean(episode.turns for episode in episodes),
-        "episodes": len(episodes),
-        "failed_episodes": sum(len(group.failures) for group in groups),
-        **{f"env_{name}": _mean(e.metrics[name] for e in episodes if name in e.metrics) for name in names},
+        "truncated": _mean(episode.truncated for episode in started),
+        "reply_tokens": _mean(episode.sampled_tokens for episode in started),
+        "turns": _mean(episode.turns for episode in started),
+        **_counts(episodes),
+        **_own_metrics(episodes),
     }
 
 
 def of_evaluation(groups: Sequence[Group], rows: Sequence[Row], samples: int) -> dict[str, float]:
-    """An episode passes if its reward is above 0. A failed one doesn't pass, and has no reward to average."""
+    """An episode passes if it didn't fail, and its reward is above 0."""
     parts = {"": list(groups)}
     for group in groups:
         if (source := rows[group.row].columns.get("data_source")) is not None:
@@ -43,32 +38,33 @@ def of_evaluation(groups: Sequence[Group], rows: Sequence[Row], samples: int) ->
         parts.popitem()
     metrics = {}
     for suffix, part in parts.items():
-        metrics[f"eval_reward{suffix}"] = _mean(episode.reward for episode in episodes_of(part))
-        metrics[f"eval_pass_at_{samples}{suffix}"] = _mean(
-            any(e.reward > 0 for e in g.episodes) for g in part
+        metrics[f"reward{suffix}"] = _mean(episode.reward for episode in episodes_of(part))
+        judged = (group.played for group in part if not all(map(_is_unscored, group.played)))
+        metrics[f"pass_at_{samples}{suffix}"] = _mean(
+            any(episode.reward > 0 and not episode.failure for episode in played) for played in judged
         )
-    return {**metrics, "eval_failed_episodes": sum(len(group.failures) for group in groups)}
+    episodes = episodes_of(groups)
+    metrics["std"] = math.sqrt(_mean((episode.reward - metrics["reward"]) ** 2 for episode in episodes))
+    metrics |= _counts(episodes) | _own_metrics(episodes)
+    return {f"eval_{name}": value for name, value in metrics.items()}
 
 
-def sample_episodes(groups: Sequence[Group], chat: Chat) -> list[dict[str, Any]]:
-    """The best, the median and the worst. A multi-turn completion includes its observations."""
-    ranked = sorted(episodes_of(groups), key=lambda episode: -episode.reward)
-    places = sorted({0, len(ranked) // 2, len(ranked) - 1}) if ranked else []
-    return [
-        {
-            "prompt": _clipped(chat.text(episode.prompt)),
-            "completion": _clipped(chat.text(episode.tokens)),
-            "reward": episode.reward,
-        }
-        for episode in (ranked[place] for place in places)
-    ]
+def _counts(episodes: Sequence[Episode]) -> dict[str, float]:
+    unscored = sum(map(_is_unscored, episodes))
+    failed = sum(episode.failure is not None for episode in episodes)
+    counts = {"episodes": len(episodes) - failed, "failed_episodes": failed}
+    return {**counts, "unscored_episodes": unscored} if unscored else {**counts}
 
 
-def _clipped(text: str) -> str:
-    half = _SAMPLE_CHARACTERS // 2
-    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+def _is_unscored(episode: Episode) -> bool:
+    return not episode.failure and math.isnan(episode.reward)
+
+
+def _own_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    names = sorted({name for episode in episodes for name in episode.metrics})
+    return {name: _mean(episode.metrics.get(name, math.nan) for episode in episodes) for name in names}
 
 
 def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return math.fsum(listed) / len(listed) if listed else math.nan
+    known = [value for value in values if not math.isnan(value)]
+    return math.fsum(known) / len(known) if known else math.nan

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from trialhead.rl._episodes.failures import settle
 from trialhead.rl._records import Group
 from trialhead.rl._rollouts.runner import RolloutRequest
 from trialhead.rl._spec import RunSpec
@@ -46,6 +47,7 @@ class PromptBatches:
             order = RolloutRequest(draws, algorithm.samples_per_prompt, algorithm.temperature)
             self._under_way.append(self._rollouts.submit(order))
         groups = self._under_way.popleft()()
+        settle(groups, self._spec.task)
         self.position += size
         if (oldest := min(group.version for group in groups)) < step - 1 - bound:
             raise RuntimeError(f"Step {step} got episodes of version {oldest}, past max_staleness={bound}.")

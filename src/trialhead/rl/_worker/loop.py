@@ -12,7 +12,7 @@ from typing import Any
 from trialhead import train
 from trialhead.rl._episodes import metrics
 from trialhead.rl._episodes.chat import Chat
-from trialhead.rl._episodes.failures import FailureReporter
+from trialhead.rl._episodes.log import EpisodeLog
 from trialhead.rl._learning import saving
 from trialhead.rl._learning.learner import Learner
 from trialhead.rl._notes import note
@@ -39,7 +39,7 @@ class Loop:
         self._progress, self._eval_rows = progress, usable_rows[1]
         self._evaluation: dict[str, float] = {}
         self._prompts = PromptBatches(spec, rollouts, usable_rows[0], progress.position)
-        self._failures = FailureReporter(spec.algorithm.steps)
+        self._log = EpisodeLog(spec, chat, progress.step)
         self._is_first = train.get_context().get_world_rank() == 0
 
     def run(self) -> None:
@@ -62,34 +62,31 @@ class Loop:
         self._rollouts.close()
 
     def _is_finished(self) -> bool:
-        step, target = self._progress.step, self._spec.evaluation.stop_at
-        reached = self._evaluation.get("eval_reward")
-        is_good_enough = step > 0 and target is not None and reached is not None and reached >= target
-        return is_good_enough or step >= self._spec.algorithm.steps
+        step = self._progress.step
+        return (step > 0 and self._log.reached_target) or step >= self._spec.algorithm.steps
 
     def _step(self) -> dict[str, Any]:
         step, began = self._progress.step + 1, time.perf_counter()
         groups, sampled = self._prompts.take(step)
         sampled_at = time.perf_counter()
-        self._failures.report(sampled, step)
-        self._failures.require_episodes(sampled)
+        played = self._log.of_step(sampled, step)
+        logged_at = time.perf_counter()
         learned = self._learner.update(groups, step)
         updated_at = time.perf_counter()
         self._rollouts.publish(step)
         self._progress.step, self._progress.position = step, self._prompts.position
         ended = time.perf_counter()
-        tokens = sum(len(episode.trained) for episode in metrics.episodes_of(sampled))
+        tokens = sum(episode.sampled_tokens for episode in metrics.episodes_of(sampled))
         return {
             "step": step,
-            **metrics.of_rollouts(sampled),
+            **played,
             **learned,
             "tokens_per_s": tokens / (ended - began),
             "staleness": step - 1 - min(group.version for group in sampled),
             "prompts_seen": self._prompts.position,
             "rollout_wait_s" if self._spec.rollout_workers else "sample_s": sampled_at - began,
-            "update_s": updated_at - sampled_at,
+            "update_s": updated_at - logged_at,
             "sync_s": ended - updated_at,
-            "samples": metrics.sample_episodes(sampled, self._chat),
         }
 
     def _evaluate(self) -> None:
@@ -103,9 +100,7 @@ class Loop:
             tuple(enumerate(self._eval_rows)), settings.samples, temperature, evaluating=True
         )
         groups = self._rollouts.submit(order)()
-        self._failures.report(groups, step)
-        measured = metrics.of_evaluation(groups, self._spec.eval_rows, settings.samples)
-        self._evaluation = {**measured, "eval_step": step}
+        self._evaluation = {**self._log.of_evaluation(groups, step), "eval_step": step}
 
     def _report(self, measured: dict[str, Any], save: bool) -> None:
         """Each row repeats the latest evaluation, since a scheduler needs its metric in every one."""

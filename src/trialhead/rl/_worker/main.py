@@ -11,7 +11,7 @@ import torch.distributed as dist
 from trialhead import train
 from trialhead.rl import _models
 from trialhead.rl._envs.pool import SandboxPool
-from trialhead.rl._episodes.chat import Chat
+from trialhead.rl._episodes.chat import load_chat
 from trialhead.rl._generators.sampler import TransformersGenerator
 from trialhead.rl._learning import saving
 from trialhead.rl._learning.learner import Learner
@@ -43,7 +43,7 @@ class _Rank:
     def __init__(self, spec: RunSpec, pool: SandboxPool) -> None:
         self._spec, self._pool, self._ranks = spec, pool, Ranks(spec)
         self._context = _models.context_length(spec.model)
-        self._chat = Chat(_models.load_tokenizer(spec))
+        self._chat = load_chat(spec)
         torch.manual_seed(spec.seed)  # FSDP never compares the learners' starting weights.
 
     def learn(self) -> None:
