@@ -56,6 +56,10 @@ def steered_while_live(run: History, facts: Facts, now: float) -> bool:
     return facts.outcome == "running" and run.state.steering is not None
 
 
+def confirmation(run: History, facts: Facts, now: float) -> bool:
+    return run.state.confirmation is not None
+
+
 def unread_keys(run: History, facts: Facts, now: float) -> bool:
     return "config-reads" in run.state.plugins
 

@@ -168,6 +168,17 @@ class History(Archive):
         jobs = self.all_jobs
         return jobs.where("cancelled", not_) if any(jobs.values("cancelled")) else jobs
 
+    def searched(self) -> JobList:
+        """All jobs but the runs that confirm the leaders."""
+        jobs, confirmation = self.all_jobs, self.state.confirmation
+        return jobs.without(jobs.at(confirmation.indexes)) if confirmation else jobs
+
+    @property
+    def searches_planned(self) -> int | None:
+        """How many jobs are planned, but for the runs that confirm the leaders."""
+        planned, confirmation = self.spec.planned_jobs, self.state.confirmation
+        return planned - len(confirmation.runs) if planned and confirmation else planned
+
     def waiting_for(self, job: Job) -> str | None:
         """What stands between the job and its next start. None if it runs or has ended."""
         from trialhead._core.admission import wait_of

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from operator import not_
 
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import entry, identity_of, path_of
@@ -22,7 +23,7 @@ DRAWN_DIGITS = 14  # Nobody types so many.
 
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
-    jobs = run.jobs()[:FIRST_TRIALS]
+    jobs = run.searched().where("cancelled", not_)[:FIRST_TRIALS]
     if len(jobs) < 2 or run.state.has_clones:
         return
     groups: dict[int, list[int]] = {}

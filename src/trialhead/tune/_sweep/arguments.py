@@ -14,6 +14,7 @@ from trialhead.tune.trainable.util import WrappedFunction, call_problem, is_clas
 
 if TYPE_CHECKING:
     from trialhead._history import History
+    from trialhead.tune.confirm import Confirm
 
 _TRAINER_ADVICE = """A trainer can't be given to Tuner. Build it inside a function, which gets each config:
 
@@ -65,3 +66,4 @@ class Sweep:
     stored: History | None = None
     resume: ResumeConfig | None = None
     num_samples: int | None = None
+    confirm: Confirm | None = None
