@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from trialhead._checkpoints.checkpoint import Checkpoint
 from trialhead._model.errors import TuneError
@@ -55,8 +56,7 @@ def checked_trainable(given: Any) -> Any:
     return trainable
 
 
-@dataclasses.dataclass
-class Sweep:
+class Sweep(Struct):
     trainable: Any
     param_space: dict[str, Any] | None = None
     tune_config: TuneConfig | None = None
