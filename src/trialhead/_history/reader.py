@@ -6,7 +6,6 @@ Sweeps that ran under one name share a journal. `RUN` is the newest, and `RUN/sw
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,10 +19,11 @@ from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model.checks import check_type
 from trialhead._model.layout import sweep_address
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.units import count_of
 from trialhead._storage import Storage, open_storage
 
-_SWEEP_NAME = re.compile(r"sweep-([0-9]{1,9})")
+_SWEEP_NAME = lazy_pattern(r"sweep-([0-9]{1,9})")
 
 
 def open_run(

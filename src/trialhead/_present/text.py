@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from trialhead._model.lazy import lazy_pattern
 from trialhead._model.units import format_number
 from trialhead._model.values import Values
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_ESCAPE_SEQUENCES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+_CONTROLS = lazy_pattern("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ESCAPE_SEQUENCES = lazy_pattern(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 
 
 def printable(text: str) -> str:
     """Control characters are spelt out, as in a repr. Newlines and tabs stay."""
+    if text.replace("\n", "").isprintable():
+        return text
     return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
