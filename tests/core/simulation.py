@@ -106,6 +106,8 @@ class Promises:
                     self._scored.setdefault(begun.job, []).append((score, begun.path))
             case ev.CheckpointDeleting() if event.reason.kind == "keep_best_trials":
                 self._capped.add(self._begun[event.checkpoint].job)
+            case ev.CheckpointDeleting() if event.reason.kind == "max_total_bytes":
+                self._capped |= {self._begun[event.checkpoint].job} & self._ended - {"train"}
 
     def check(self):
         simulation = self._simulation
@@ -114,7 +116,8 @@ class Promises:
         if self._spec and self._spec.objective:
             for job in self._scored.keys() - self._capped:
                 assert self._has_best_of(self._scored[job]), "A trial's best checkpoint is gone."
-            if self._spec.retention.score and (everyone := list(itertools.chain(*self._scored.values()))):
+            kept, everyone = self._spec.retention, list(itertools.chain(*self._scored.values()))
+            if everyone and (kept.score or not kept.keep_best_trials):
                 assert self._has_best_of(everyone), "The run's best checkpoint is gone."
 
     def _has_best_of(self, scored):

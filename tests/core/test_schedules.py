@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import random
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
@@ -64,6 +65,7 @@ def a_sweep(rng, root, filesystem):
                 rng.choice([None, 1, 2]),
                 rng.choice([None, "score"]),
                 keep_best_trials=rng.choice([None, None, 1, 2]),
+                max_total_bytes=rng.choice([None, 1, 4, 9]),  # Each rank's file takes a byte.
             ),
             verbose=0,
         ),
@@ -82,7 +84,11 @@ def a_training(rng, root, filesystem):
     scaling = train.ScalingConfig(num_workers=rng.randint(1, 4), placement_strategy="SPREAD")
     config = train.RunConfig(
         *("run", root, filesystem, train.FailureConfig(rng.choice([3, -1]), hang_timeout_s=HANG_TIMEOUT_S)),
-        train.CheckpointConfig(rng.choice([None, 1]), *rng.choice([(), ("score",), ("score", "min")])),
+        train.CheckpointConfig(
+            rng.choice([None, 1]),
+            *rng.choice([(), ("score",), ("score", "min")]),
+            max_total_bytes=rng.choice([None, 1, 7]),
+        ),
     )
     return (lambda environment: fit_training(program, scaling, config, environment=environment),) * 2
 
@@ -91,7 +97,7 @@ def check_journal(simulation):
     state = RunState()
     for event in read_journal(simulation.storage):
         if isinstance(event, ev.CheckpointDeleting):
-            capped = event.reason.kind == "keep_best_trials"
+            capped = event.reason.kind in ("keep_best_trials", "max_total_bytes") and state.kind == "tune"
             needed = {
                 job.resume_from for job in state.jobs.values() if not (capped and job.status == "TERMINATED")
             }
@@ -124,6 +130,9 @@ def check_retention(run, state):
         return not scores or (pick(score for score, _ in scores), "present") in scores
 
     capped = {c.job for c in saved if c.reason and c.reason.kind == "keep_best_trials"}
+    beaten = {c.job for c in saved if c.reason and "not among the best" in c.reason.message}
+    assert all(state.jobs[job].status == "TERMINATED" and state.kind == "tune" for job in beaten)
+    capped |= beaten
     for job in state.jobs.keys() - capped:
         own = [c for c in finite if c.job == job]
         assert all(c.state == "present" for c in own[-1:]), "The last finite checkpoint is gone."
@@ -131,6 +140,14 @@ def check_retention(run, state):
     assert not spec.retention.score or keeps_the_best(finite), "The run's best checkpoint is gone."
     if state.kind == "tune" and (best := tune.ExperimentAnalysis._of(run).best_trial):
         assert best.trial_id not in capped, "The best trial lost checkpoints."
+    size = sum(c.size for c in saved if c.state == "present")
+    if size > (spec.retention.max_total_bytes or size):
+        assert any(it.reason.kind == "checkpoint-cap-passed" for it in state.notes)
+        held = Counter(c.job for c in saved if c.state == "present" and not c.borrowers)
+        # Its latest, its last finite one, and its best by an order that may be a guess.
+        assert max(held.values()) <= 4, "It is over the cap, and keeps more of a trial than it must."
+        finished = [job for job in held if state.jobs[job].status == "TERMINATED"]
+        assert len(finished) <= 2, "A beaten trial's checkpoints stay."
     if keep := spec.retention.keep_best_trials:
         unneeded = (c for c in saved if c.state == "present" and not c.borrowers)
         holders = {c.job for c in unneeded if state.jobs[c.job].status == "TERMINATED"}
