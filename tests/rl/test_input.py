@@ -93,8 +93,9 @@ def test_a_row_may_hold_the_scripts_own_objects(fit):
 def test_a_lora_target_that_matches_no_layer_is_refused(model_folder):
     from trialhead.rl._models import load_model
 
+    lora = rl.LoRA(target_modules=["c_attn", "q_proj"])
     with pytest.raises(ValueError, match="target_modules has 'q_proj'"):
-        load_model(model_folder, rl.LoRA(target_modules=["c_attn", "q_proj"]))
+        load_model(rl.RLTrainer(model_folder, [GOOD], reward=tiny.copy_reward(), lora=lora)._spec)
 
 
 def test_a_message_is_never_dropped_for_its_role(fit):

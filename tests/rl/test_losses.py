@@ -1,5 +1,7 @@
 """Each formula, against numbers worked out on paper, and whole updates against a plain loop."""
 
+import copy
+import dataclasses
 import json
 import math
 import random
@@ -8,9 +10,11 @@ import statistics
 import pytest
 import torch
 
-from tests.rl import tiny
+from tests.rl import learners, tiny
 from trialhead import rl
-from trialhead.rl._learning.losses import kl_divergence, policy_loss
+from trialhead.rl._learning import scoring
+from trialhead.rl._learning.learner import kl_divergence
+from trialhead.rl._records import Episode, Group, TokenSequence
 
 
 @pytest.mark.parametrize(
@@ -39,14 +43,19 @@ def test_advantages(algorithm, expected):
         (rl.DAPO(), 1.5, 2, -2.56, 0),
         (rl.DAPO(), 5, -2, 10, 10),
         (rl.DAPO(), 20, -2, 20, 0),
+        (rl.GSPO(), 1.0002, 2, -2.0004, -2.0004),
+        (rl.GSPO(), 1.1, 2, -2.0008, 0),
     ],
 )
 def test_a_tokens_loss_and_gradient(algorithm, ratio, advantage, loss, gradient):
     logprob = torch.tensor(-4 + math.log(ratio), requires_grad=True)
-    value, clipped = policy_loss(logprob, torch.tensor(-4.0), torch.tensor(advantage), algorithm)
+    unused = dict.fromkeys(("sampled_logprobs", "reference_logprobs", "entropies"))
+    given = {"old_logprobs": [-4.0], "advantages": [advantage], "sequences": [0]}
+    given = {name: torch.tensor(values) for name, values in given.items()}
+    value, metrics = algorithm.loss(rl.TokenBatch(logprobs=logprob[None], **given, **unused))
     value.backward()
     assert (value.item(), logprob.grad.item()) == pytest.approx((loss, gradient), rel=1e-5)
-    assert bool(clipped) == (gradient == 0)
+    assert bool(metrics["clipped"]) == (gradient == 0)
 
 
 @pytest.mark.parametrize(
@@ -63,36 +72,10 @@ def test_a_tokens_kl_and_gradient(now, reference, kl, gradient):
 PROMPTS, GROUP, MOST, STEPS, RATE = 4, 4, 4, 3, 1e-3
 
 
-def scripted(log):
-    """Replies of any length, with probabilities so far from the model's that every clip acts."""
-
-    class Scripted:
-        def __init__(self, model, tokenizer):
-            pass
-
-        def generate(self, requests, version):
-            replies = []
-            for request in requests:
-                draw = random.Random(request.seed)
-                tokens = [draw.randrange(10) for _ in range(draw.randint(1, MOST))]
-                replies.append((tokens, [draw.uniform(-5.5, -2) for _ in tokens], len(tokens) == MOST))
-            with open(log, "a") as file:
-                print(json.dumps([[q.tokens, *r] for q, r in zip(requests, replies, strict=True)]), file=file)
-            return [rl.Completion(*reply) for reply in replies]
-
-    return Scripted
-
-
-def digit_sums():
-    class DigitSums:
-        def __init__(self, env_config, extras):
-            pass
-
-        def step(self, action):
-            seen = [{"role": "user", "content": "7" * len(action)}]
-            return {"reward": sum(map(int, action)) / 10, "done": False, "observations": seen}
-
-    return DigitSums
+def reply(draw):
+    """Of any length, with probabilities so far from the model's that some importance weights are cut."""
+    tokens = [draw.randrange(10) for _ in range(draw.randint(1, MOST))]
+    return tokens, [draw.uniform(-4.5, -2) for _ in tokens], len(tokens) == MOST
 
 
 def standardised(rewards, own):
@@ -107,51 +90,118 @@ def centred(rewards, own):
     return rewards[own] - statistics.mean(rewards)
 
 
-def plain_loss(model, reference, groups, recipe):
-    """One token at a time: no padding, no mask and no batch. An episode is a list of turns."""
-    temperature, policy, kls = recipe.get("temperature", 1), [], []
+def ppo(low=0.8, high=1.2, dual=math.inf):
+    def losses(now, old, advantage, entropies):
+        ratio = (now - old).exp()
+        loss = -torch.min(ratio * advantage, ratio.clamp(low, high) * advantage)
+        return loss.clamp(max=-dual * advantage) if advantage < 0 else loss
+
+    return losses
+
+
+def gspo(now, old, advantage, entropies):
+    """Equations 5 and 7 of arXiv:2507.18071: one term for the whole sequence."""
+    ratio = (now.sum() - old.sum()).exp() ** (1 / len(now))
+    return -torch.min(ratio * advantage, ratio.clamp(0.98, 1.03) * advantage).expand(len(now))
+
+
+def cispo(now, old, advantage, entropies):
+    """Equations 4 and 5 of arXiv:2506.13585, with no lower bound."""
+    return -(now - old).exp().clamp(max=1.05).detach() * advantage * now
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OwnLoss(rl.Algorithm):
+    bonus: float = 0.3
+
+    def token_advantages(self, groups):
+        """Later tokens count for more."""
+        plain = super().token_advantages(groups)
+        return [[[value * place for place, value in enumerate(e, 1)] for e in group] for group in plain]
+
+    def loss(self, batch):
+        losses = -batch.advantages * batch.logprobs - self.bonus * batch.entropies
+        return losses, {"twice": 2 * batch.entropies}
+
+
+def own_loss(now, old, advantage, entropies):
+    return -advantage * torch.arange(1, len(now) + 1) * now - 0.3 * entropies
+
+
+def scores(model, episode, temperature):
+    """A forward pass for each turn: no padding, no mask, no batch and no chunk."""
+    logprobs, entropies = [], []
+    for context, tokens, *_ in episode:
+        logits = model(torch.tensor([context + tokens])).logits[0, len(context) - 1 : -1]
+        distribution = torch.distributions.Categorical(logits=logits / temperature)
+        logprobs.append(distribution.log_prob(torch.tensor(tokens)))
+        entropies.append(distribution.entropy())
+    return torch.cat(logprobs), torch.cat(entropies)
+
+
+def reward_of(episode):
+    return sum(sum(turn[1]) for turn in episode) / 10
+
+
+def plain_loss(models, groups, recipe):
+    """An episode is a list of turns. Also returns each token's gap to the sampler."""
+    policy, kls, gaps = [], [], []
     for group in groups:
-        rewards = [sum(sum(turn[1]) for turn in episode) / 10 for episode in group]
-        penalties = [recipe.get("penalty", {}).get(len(episode[0][1]), 0) for episode in group]
-        rewards = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+        rewards = [reward_of(each) - recipe.get("penalty", {}).get(len(each[0][1]), 0) for each in group]
         for own, episode in enumerate(group):
             if recipe.get("mask") and any(turn[3] for turn in episode):
                 continue
-            advantage, losses, kl = recipe["advantage"](rewards, own), [], []
-            for context, tokens, sampled, _ in episode:
-                now, before = (
-                    (each(torch.tensor([context + tokens])).logits[0] / temperature).log_softmax(-1)
-                    for each in (model, reference)
-                )
-                for place, (token, old) in enumerate(zip(tokens, sampled, strict=True), len(context) - 1):
-                    ratio = (now[place, token] - old).exp()
-                    loss = -min(ratio * advantage, ratio.clamp(0.8, recipe.get("high", 1.2)) * advantage)
-                    if advantage < 0 and "dual" in recipe:
-                        loss = loss.clamp(max=-recipe["dual"] * advantage)
-                    gap = before[place, token] - now[place, token]
-                    losses.append(loss)
-                    kl.append(gap.exp() - gap - 1)
-            policy.append(torch.stack(losses))
-            kls.append(torch.stack(kl).mean())
-    return recipe["reduce"](policy) + recipe.get("kl", 0) * torch.stack(kls).mean()
+            (now, entropies), (old, _), (start, _) = (
+                scores(each, episode, recipe.get("temperature", 1)) for each in models
+            )
+            sampled = torch.tensor([logprob for turn in episode for logprob in turn[2]])
+            advantage = recipe.get("advantage", standardised)(rewards, own)
+            losses = recipe.get("loss", ppo())(now, old, advantage, entropies)
+            policy.append(losses * (old - sampled).exp().clamp(*recipe.get("weights", (0, 2))))
+            kls.append(((start - now).exp() - (start - now) - 1).mean())
+            gaps += (old - sampled).abs().tolist()
+    return recipe.get("reduce", token_mean)(policy) + recipe.get("kl", 0) * torch.stack(kls).mean(), gaps
 
 
 def token_mean(losses):
     return torch.cat(losses).mean()
 
 
+def sequence_mean(losses):
+    return sum(each.mean() for each in losses) / len(losses)
+
+
+def assert_replays(folder, batches, recipe, rows, weights):
+    model, reference = tiny.load(folder), tiny.load(folder).requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
+    for groups, rate, row in zip(batches, recipe.get("rates", [RATE] * STEPS), rows, strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        old, losses, norms, gaps = copy.deepcopy(model).requires_grad_(False), [], [], []
+        for minibatch in recipe.get("minibatches", [slice(None)]):
+            optimizer.zero_grad()
+            loss, its_gaps = plain_loss((model, old, reference), groups[minibatch], recipe)
+            loss.backward()
+            losses.append(loss.item())
+            gaps += its_gaps
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item())
+            optimizer.step()
+        expected = [statistics.mean(losses), statistics.mean(norms), statistics.mean(gaps), max(gaps)]
+        names = ("loss", "grad_norm", "logprob_gap", "logprob_gap_max")
+        assert [row[name] for name in names] == pytest.approx(expected, rel=1e-3, abs=1e-6)
+        assert (0 < row["clipped"] < 1) if "minibatches" in recipe else (row["clipped"] == 0)
+    moved = tiny.distance(model.state_dict(), reference.state_dict())
+    assert tiny.distance(weights, model.state_dict()) < 0.01 * moved
+
+
+SIZES = {"prompts_per_step": PROMPTS, "samples_per_prompt": GROUP, "max_new_tokens": MOST}
+SIZES |= {"learning_rate": RATE, "steps": STEPS}
+HALVES = {"prompts_per_minibatch": 2, "epochs": 2}, {"minibatches": [slice(0, 2), slice(2, 4)] * 2}
 RECIPES = {
-    "GRPO": (rl.GRPO, {"kl_coef": 0.5}, {"advantage": standardised, "reduce": token_mean, "kl": 0.5}),
-    "RLOO with minibatches": (
+    "GRPO": (rl.GRPO, {"kl_coef": 0.5, "max_importance_weight": 1.5}, {"kl": 0.5, "weights": (0, 1.5)}),
+    "RLOO": (
         rl.RLOO,
-        {"prompts_per_minibatch": 2, "epochs": 2, "temperature": 0.7, "reduction": "sequence_mean"},
-        {
-            "advantage": left_out,
-            "reduce": lambda losses: sum(each.mean() for each in losses) / len(losses),
-            "kl": 0.001,
-            "temperature": 0.7,
-            "minibatches": [slice(0, 2), slice(2, 4)] * 2,
-        },
+        HALVES[0] | {"temperature": 0.7, "reduction": "sequence_mean"},
+        HALVES[1] | {"advantage": left_out, "reduce": sequence_mean, "kl": 0.001, "temperature": 0.7},
     ),
     "Dr.GRPO": (
         rl.DrGRPO,
@@ -164,46 +214,119 @@ RECIPES = {
     ),
     "DAPO": (
         rl.DAPO,
-        {"mask_truncated": True, "overlong_tokens": 2},
-        {"advantage": standardised, "reduce": token_mean, "high": 1.28, "dual": 10, "mask": True}
-        | {"penalty": {3: 0.5, 4: 1}},
+        HALVES[0] | {"mask_truncated": True, "overlong_tokens": 2, "dual_clip": 1.1},
+        HALVES[1] | {"loss": ppo(high=1.28, dual=1.1), "mask": True, "penalty": {3: 0.5, 4: 1}},
     ),
-    "three turns": (rl.GRPO, {}, {"advantage": standardised, "reduce": token_mean, "kl": 0.001, "turns": 3}),
+    "GSPO": (
+        rl.GSPO,
+        HALVES[0] | {"clip_low": 0.02, "clip_high": 0.03, "max_importance_weight": None},
+        HALVES[1] | {"loss": gspo, "reduce": sequence_mean, "weights": (1, 1)},
+    ),
+    "CISPO": (rl.CISPO, HALVES[0] | {"max_ratio": 1.05}, HALVES[1] | {"loss": cispo}),
+    "a user's own": (OwnLoss, {}, {"loss": own_loss, "kl": 0.001}),
+    "rewritten turns": (rl.GRPO, {"reduction": "sequence_mean"}, {"reduce": sequence_mean, "kl": 0.001}),
 }
 
 
+def as_episode(turns):
+    *earlier, last = [
+        (tuple(context), said, list(range(len(said))), logs) for context, said, logs, _ in turns
+    ]
+    measured = {"reward": reward_of(turns), "longest_turn": len(last[1]), "truncated": turns[-1][3]}
+    return Episode(*last, **measured, earlier=[TokenSequence(*each) for each in earlier])
+
+
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_run_takes_the_steps_that_a_plain_loop_does(name, fit, model_folder, tmp_path):
+def test_updates_are_those_of_a_plain_loop(name, model_folder, monkeypatch):
     kind, settings, recipe = RECIPES[name]
-    log, turns = tmp_path / "replies", recipe.get("turns", 1)
-    sizes = {"prompts_per_step": PROMPTS, "samples_per_prompt": GROUP, "max_new_tokens": MOST}
+    draw, turns = random.Random(0), 2 if name == "rewritten turns" else 1
+    batches = [
+        [
+            [[([turn] * length + [10], *reply(draw)) for turn in range(turns)] for _ in range(GROUP)]
+            for length in range(PROMPTS)
+        ]
+        for _ in range(STEPS)
+    ]
+    batches[0][1] = [batches[0][1][0]] * GROUP  # Equal rewards, so that some tokens have no advantage.
+    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 9 * len(tiny.WORDS))
+    learner = learners.alone(model_folder, algorithm=kind(**SIZES, **settings), micro_batch_tokens=40)
+    rows = [
+        learner.update([Group(0, 0, list(map(as_episode, group))) for group in groups], step)
+        for step, groups in enumerate(batches, 1)
+    ]
+    assert_replays(model_folder, batches, recipe, rows, learner.model.state_dict())
+    if kind is OwnLoss:
+        assert rows[0]["loss_twice"] == pytest.approx(2 * rows[0]["entropy"])
+    if name != "GSPO":
+        assert 0 < rows[0]["importance_truncated"] < 1
+
+
+def test_a_run_of_three_turns_takes_the_steps_that_a_plain_loop_does(fit, model_folder, tmp_path):
+    log = tmp_path / "replies"
+
+    class Scripted:
+        def __init__(self, model, tokenizer):
+            pass
+
+        def generate(self, requests, version):
+            replies = [reply(random.Random(request.seed)) for request in requests]
+            with log.open("a") as file:
+                for request, each in zip(requests, replies, strict=True):
+                    print(json.dumps([version, request.tokens, *each]), file=file)
+            return [rl.Completion(*each) for each in replies]
+
+    class DigitSums:
+        def __init__(self, env_config, extras):
+            pass
+
+        def step(self, action):
+            seen = [{"role": "user", "content": "=" * len(action) + "?"}]
+            return {"reward": sum(map(int, action)) / 10, "done": False, "observations": seen}
+
     result = fit(
-        dataset=[{"prompt": "1" * length + "="} for length in range(1, 6)],
-        env=digit_sums(),
-        max_turns=turns,
-        algorithm=kind(learning_rate=RATE, steps=STEPS, **sizes, **settings),
-        generator=scripted(log),
-        micro_batch_tokens=40,
+        dataset=[{"prompt": "1" * length + "="} for length in range(1, PROMPTS + 1)],
+        env=DigitSums,
+        max_turns=3,
+        algorithm=rl.GRPO(**SIZES),
+        generator=Scripted,
+        sandbox=rl.Sandbox(processes=4),
     )
 
-    model, reference = tiny.load(model_folder), tiny.load(model_folder).requires_grad_(False)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
-    calls = iter(map(json.loads, log.read_text().splitlines()))
-    for step, rate in enumerate(recipe.get("rates", [RATE] * STEPS)):
-        optimizer.param_groups[0]["lr"] = rate
-        episodes = list(zip(*(next(calls) for _ in range(turns)), strict=True))
-        groups = [episodes[start : start + GROUP] for start in range(0, len(episodes), GROUP)]
-        losses, norms = [], []
-        for minibatch in recipe.get("minibatches", [slice(None)]):
-            optimizer.zero_grad()
-            loss = plain_loss(model, reference, groups[minibatch], recipe)
-            loss.backward()
-            losses.append(loss.item())
-            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item())
-            optimizer.step()
-        row = result.metrics_dataframe.iloc[step]
-        assert row["loss"] == pytest.approx(statistics.mean(losses), rel=1e-3)
-        assert row["grad_norm"] == pytest.approx(statistics.mean(norms), rel=1e-3)
-        assert 0 < row["clipped"] < 1
-    moved = tiny.distance(model.state_dict(), reference.state_dict())
-    assert tiny.distance(tiny.weights(result), model.state_dict()) < 0.01 * moved
+    batches = [{} for _ in range(STEPS)]
+    for version, context, *said in map(json.loads, log.read_text().splitlines()):
+        group = batches[version].setdefault(context.index(10), [])
+        for episode in group:
+            before, tokens = episode[-1][:2]
+            if context == before + tokens + [10] * len(tokens) + [tiny.WORDS.index("?")]:
+                break
+        else:
+            group.append(episode := [])
+        episode.append((context, *said))
+    rows = result.metrics_dataframe.to_dict("records")
+    groups = [list(batch.values()) for batch in batches]
+    assert_replays(model_folder, groups, {"kl": 0.001}, rows, tiny.weights(result))
+
+
+def test_a_length_penalty_never_lifts_a_failure_above_its_group():
+    short, long = ([1] * count for count in (1, 4))
+    group = [
+        Episode((1,), short, short, longest_turn=1, failure="raised"),
+        Episode((1,), long, long, longest_turn=4),
+        Episode((1,), short, short, longest_turn=1, reward=1),
+    ]
+    [[failed, wrong, right]] = rl.DAPO(max_new_tokens=4, overlong_tokens=2).token_advantages([group])
+    assert failed[0] == wrong[0] < right[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "problem"),
+    [
+        (lambda batch: batch.logprobs, r"returned a Tensor. Return \(losses, metrics\)"),
+        (lambda batch: (batch.logprobs.mean(), {}), r"gave shape \(\) for losses"),
+        (lambda batch: (batch.logprobs, {"size": 3}), "gave 3 for size"),
+    ],
+)
+def test_a_loss_of_the_wrong_form_is_refused(loss, problem, model_folder):
+    kind = type("Wrong", (rl.Algorithm,), {"loss": staticmethod(loss)})
+    with pytest.raises((TypeError, ValueError), match=problem):
+        learners.alone(model_folder, algorithm=kind()).update(learners.groups(), 1)

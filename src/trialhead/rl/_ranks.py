@@ -24,7 +24,7 @@ class Ranks:
         self.weights_device = self.device if spec.weights_backend == "nccl" else torch.device("cpu")
         # Every rank must make every group, member or not.
         self.gradients = dist.new_group(learners, backend=spec.learner_backend)
-        self._among_learners = dist.new_group(learners, timeout, "gloo")
+        self.among_learners = dist.new_group(learners, timeout, "gloo")
         self.orders = dist.new_group(linked, timeout, "gloo")
         self.results = dist.new_group(linked, timeout, "gloo")
         self.weights = dist.new_group(linked, backend=spec.weights_backend)
@@ -32,11 +32,11 @@ class Ranks:
     def from_first_learner(self, value: _T) -> _T:
         box = [value]
         if self.learners > 1:
-            dist.broadcast_object_list(box, 0, self._among_learners)
+            dist.broadcast_object_list(box, 0, self.among_learners)
         return box[0]
 
     def from_every_learner(self, value: _T) -> list[_T]:
         values = [value] * self.learners
         if self.learners > 1:
-            dist.all_gather_object(values, value, self._among_learners)
+            dist.all_gather_object(values, value, self.among_learners)
         return values

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from trialhead.rl._envs.task import Task
 from trialhead.rl._rows import Row
-from trialhead.rl.algorithms import GRPO
+from trialhead.rl.algorithms import Algorithm
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import Generator
 
@@ -19,10 +19,11 @@ COLLECTIVE_TIMEOUT_S = 24 * 3600
 
 class RunSpec(Struct, frozen=True, kw_only=True):
     model: str
+    revision: str | None
     rows: list[Row]
     eval_rows: list[Row]
     task: Task
-    algorithm: GRPO
+    algorithm: Algorithm
     evaluation: Evaluation
     sandbox: Sandbox
     lora: LoRA | None
@@ -33,12 +34,14 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     learner_backend: str
     weights_backend: str
     sharded: bool
-    precision: str
+    dtype: str
     max_staleness: int
     max_prompt_tokens: int | None
     drop_long_prompts: bool
     micro_batch_tokens: int
+    gradient_checkpointing: bool
     generation_batch_size: int
+    generation_cache_tokens: int | None = None  # The most that the built-in sampler caches, over all rows.
     checkpoint_every: int
     max_episode_bytes: int
     measure_kl: bool

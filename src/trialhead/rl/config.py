@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trialhead._model.checks import check_count
+from trialhead._model.checks import check_count, check_type
 from trialhead.rl._checks import check_number, check_texts
 
 
@@ -17,17 +18,25 @@ class LoRA:
         rank: The adapters' rank.
         alpha: Their output is scaled by `alpha / rank`.
         target_modules: The names of the layers to adapt. By default, every linear layer but the last.
+        adapter: The folder or hub name of a PEFT adapter to go on training. It has its own rank, alpha and
+            layers, and the model with it is the KL reference.
     """
 
     rank: int = 16
     alpha: float = 32
     target_modules: Sequence[str] | None = None
+    adapter: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         check_count("rank", self.rank)
         check_number("alpha", self.alpha, above=True)
         if self.target_modules is not None:
             check_texts("target_modules", self.target_modules)
+        check_type("adapter", self.adapter, (str, os.PathLike), "the folder or hub name of a PEFT adapter")
+        if self.adapter is not None:
+            for name in ("rank", "alpha", "target_modules"):
+                if (value := getattr(self, name)) != getattr(LoRA, name):
+                    raise ValueError(f"{name} is {value!r}, but a stored adapter has its own. Drop {name}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,13 +15,16 @@ from trialhead._model.resources import Request
 from trialhead.rl._envs.task import OnFailure, make_task
 from trialhead.rl._rows import Row, read_rows
 from trialhead.rl._spec import RunSpec
-from trialhead.rl.algorithms import GRPO
+from trialhead.rl.algorithms import GRPO, Algorithm
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import Generator
 from trialhead.rl.reward import Reward
 from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
 
 if TYPE_CHECKING:
+    import torch
+
+    from trialhead._checkpoints import Checkpoint
     from trialhead._result import Result
 
 _Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
@@ -44,7 +47,7 @@ class RLTrainer:
         max_turns: An episode ends after this many replies. By default 1, or 8 with `tools`.
         on_failure: What an episode earns if its reward, tool or environment fails: the batch's "lowest"
             reward and at most 0, or this number. "skip" leaves it out of training.
-        algorithm: `GRPO()`, the default, or `RLOO`, `DrGRPO` or `DAPO`, with its settings.
+        algorithm: `GRPO()`, the default, or another `Algorithm`, with its settings.
         learners: The workers that update the model. The default is one, on a CPU.
         rollouts: Workers that only sample. With None, the learners sample too.
         run_config: Where the run is stored, and how it is retried. The same name resumes it.
@@ -55,13 +58,17 @@ class RLTrainer:
             at most this many steps old.
         checkpoint_every: The steps between checkpoints. One is also saved at the end.
         strategy: "auto" is FSDP for several learners with a GPU each, and otherwise DDP.
-        precision: Of the arithmetic; weights stay float32. "auto" is bfloat16 on GPUs that have it.
+        dtype: Of the arithmetic, the sampling and the frozen weights. Trained weights are also kept in
+            float32. "auto" is bfloat16 on GPUs that have it.
+        precision: Another name for `dtype`.
+        revision: The branch, tag or commit of a model on the hub.
         chat_template: The text of a Jinja template, in place of the tokenizer's.
         chat_template_kwargs: Arguments for the template, such as `{"enable_thinking": False}`.
         max_episode_bytes: The cap on saved episodes. Past it, the oldest are deleted. 0 saves none.
         max_prompt_tokens: By default, the model's context less `max_new_tokens`.
         long_prompts: "drop" leaves out prompts over `max_prompt_tokens`, rather than raising.
         micro_batch_tokens: The most in one pass of a learner, padding included. It doesn't alter the update.
+        gradient_checkpointing: Computes each layer again in the backward pass, to save memory.
         generation_batch_size: The most replies that a worker samples at once.
         measure_kl: With `kl_coef=0`, False spares the reference model, and drops the metric `kl`.
         generator: Makes another generation back end from `(model, tokenizer)`.
@@ -80,7 +87,7 @@ class RLTrainer:
         env_config: Any = None,
         max_turns: int | None = None,
         on_failure: OnFailure = "lowest",
-        algorithm: GRPO | None = None,
+        algorithm: Algorithm | None = None,
         learners: ScalingConfig | None = None,
         rollouts: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
@@ -90,13 +97,16 @@ class RLTrainer:
         max_staleness: int = 0,
         checkpoint_every: int = 10,
         strategy: Literal["auto", "ddp", "fsdp"] = "auto",
+        dtype: Literal["auto", "float32", "bfloat16"] | torch.dtype = "auto",
         precision: Literal["auto", "float32", "bfloat16"] = "auto",
+        revision: str | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_episode_bytes: int = 1 << 30,
         max_prompt_tokens: int | None = None,
         long_prompts: Literal["error", "drop"] = "error",
         micro_batch_tokens: int = 2048,
+        gradient_checkpointing: bool | None = None,
         generation_batch_size: int = 256,
         measure_kl: bool = True,
         generator: Callable[[Any, Any], Generator] | None = None,
@@ -105,13 +115,14 @@ class RLTrainer:
         for package in ("torch", "transformers", *(["peft"] if lora else [])):
             if importlib.util.find_spec(package) is None:
                 raise MissingExtraError("RLTrainer", package, "rl")
-        check_type("algorithm", algorithm, GRPO, "rl.GRPO(...), rl.RLOO(...), rl.DrGRPO(...) or rl.DAPO(...)")
+        check_type("algorithm", algorithm, Algorithm, "an rl.Algorithm, such as rl.GRPO(...) or rl.DAPO(...)")
         check_type("lora", lora, LoRA, "rl.LoRA(...)")
         check_type("evaluation", evaluation, Evaluation, "rl.Evaluation(...)")
         check_type("sandbox", sandbox, Sandbox, "rl.Sandbox(...)")
         check_type("chat_template", chat_template, str, "the text of a Jinja template")
         check_choice("strategy", strategy, ("auto", "ddp", "fsdp"))
-        check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+        check_type("revision", revision, str, "the name of a branch, tag or commit")
+        check_choice("gradient_checkpointing", gradient_checkpointing, (True, False, None))
         check_choice("long_prompts", long_prompts, ("error", "drop"))
         check_choice("measure_kl", measure_kl, (True, False))
         if max_prompt_tokens is not None:
@@ -137,8 +148,16 @@ class RLTrainer:
         if chat_template is not None:
             _check_template(chat_template, [*rows, *eval_rows])
         own_gpus = learners.num_gpus_per_worker >= 1  # NCCL refuses two ranks on one GPU.
+        if lora and lora.adapter is not None:
+            lora = dataclasses.replace(lora, adapter=_locate("adapter", lora.adapter))
+        source = _locate("model", model)
+        if revision is not None and os.path.isabs(source):
+            raise ValueError(
+                f"revision is {revision!r}, but model is a folder, which has none. Drop revision."
+            )
         self._spec = RunSpec(
-            model=_locate(model),
+            model=source,
+            revision=revision,
             rows=rows,
             eval_rows=eval_rows,
             task=make_task(
@@ -162,11 +181,12 @@ class RLTrainer:
             learner_backend="nccl" if own_gpus else "gloo",
             weights_backend="nccl" if own_gpus and rollouts and rollouts.num_gpus_per_worker >= 1 else "gloo",
             sharded=strategy == "fsdp" or (strategy == "auto" and own_gpus and learners.max_workers > 1),
-            precision=precision,
+            dtype=_one_dtype(dtype, precision),
             max_staleness=max_staleness,
             max_prompt_tokens=max_prompt_tokens,
             drop_long_prompts=long_prompts == "drop",
             micro_batch_tokens=check_count("micro_batch_tokens", micro_batch_tokens),
+            gradient_checkpointing=bool(gradient_checkpointing),
             generation_batch_size=check_count("generation_batch_size", generation_batch_size),
             checkpoint_every=check_count("checkpoint_every", checkpoint_every),
             max_episode_bytes=check_count("max_episode_bytes", max_episode_bytes, least=0),
@@ -201,6 +221,29 @@ class RLTrainer:
         return fit(program, self._learners, self._run_config, settings, None, self._request, spec.learners)
 
 
+def load_model(checkpoint: Checkpoint | str | os.PathLike[str]) -> Any:
+    """Returns any RL checkpoint's Transformers model, on the CPU in float32, with its adapters merged in.
+
+    Args:
+        checkpoint: A run's checkpoint, or its folder.
+    """
+    from trialhead._checkpoints import Checkpoint
+    from trialhead.rl import _models
+
+    if isinstance(checkpoint, (str, os.PathLike)):
+        checkpoint = Checkpoint(os.fspath(checkpoint))
+    elif not isinstance(checkpoint, Checkpoint):
+        raise TypeError(f"checkpoint is {short_repr(checkpoint)}. Give `result.checkpoint`, or its path.")
+    with checkpoint.as_directory() as folder:
+        if os.path.isdir(model := os.path.join(folder, "model")):
+            return _models.load_pretrained(model)
+        if os.path.isdir(adapter := os.path.join(folder, "adapter")):
+            return _models.load_merged(adapter)
+    raise ValueError(
+        f"checkpoint is {checkpoint.path!r}, which has no model/ or adapter/. Give one of an RL run."
+    )
+
+
 def _check_template(template: str, rows: list[Row]) -> None:
     if "messages" not in template:  # Jinja would give a name or a path itself as every prompt.
         raise ValueError(
@@ -214,22 +257,41 @@ def _check_template(template: str, rows: list[Row]) -> None:
         )
 
 
-def _locate(model: Any) -> str:
-    if not isinstance(model, (str, os.PathLike)):
-        raise TypeError(
-            f"model is a {type(model).__name__}. Give a hub name, or the folder that you saved the model and "
-            "its tokenizer to with save_pretrained."
+def _one_dtype(dtype: Any, precision: Any) -> str:
+    given = {"dtype": str(dtype).removeprefix("torch."), "precision": precision}
+    for name, value in given.items():
+        check_choice(name, value, ("auto", "float32", "bfloat16"))
+    if len(chosen := set(given.values()) - {"auto"}) > 1:
+        raise ValueError(
+            f"dtype is {dtype!r} and precision is {precision!r}, but they are one setting. Drop one."
         )
-    path: str = os.path.expanduser(model)
+    return str(chosen.pop()) if chosen else "auto"
+
+
+def _locate(kind: Literal["model", "adapter"], source: Any) -> str:
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(
+            f"{kind} is a {type(source).__name__}. Give a hub name, or the folder that you saved the model "
+            "and its tokenizer to with save_pretrained."
+        )
+    path: str = os.path.expanduser(source)
     if os.path.isdir(path):
-        if not os.path.isfile(os.path.join(path, "config.json")):
-            inner = os.path.join(path, "model")
-            advice = f"Give {inner!r}." if os.path.isdir(inner) else "Give what save_pretrained wrote."
-            raise ValueError(f"model is {path!r}, a folder with no config.json. {advice}")
+        config = "config.json" if kind == "model" else "adapter_config.json"
+        if not os.path.isfile(os.path.join(path, config)):
+            raise ValueError(f"{kind} is {path!r}, a folder with no {config}. {_advice_on(kind, path)}")
         return os.path.abspath(path)  # Workers don't run in the launch folder.
-    if not isinstance(model, str) or path.startswith(("/", ".")) or path.count("/") > 1 or not path:
-        raise FileNotFoundError(f"model is {path!r}, which is neither a folder nor a hub name.")
-    return model
+    if not isinstance(source, str) or path.startswith(("/", ".")) or path.count("/") > 1 or not path:
+        raise FileNotFoundError(f"{kind} is {path!r}, which is neither a folder nor a hub name.")
+    return source
+
+
+def _advice_on(kind: str, path: str) -> str:
+    if os.path.isdir(inner := os.path.join(path, kind)):
+        return f"Give {inner!r}."
+    for adapter in (path, os.path.join(path, "adapter")):
+        if os.path.isfile(os.path.join(adapter, "adapter_config.json")):
+            return f"Give the model that it adapts, and lora=rl.LoRA(adapter={adapter!r})."
+    return "Give what save_pretrained wrote."
 
 
 def _one_request(learners: ScalingConfig, rollouts: ScalingConfig | None) -> Request:

@@ -4,125 +4,224 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from trialhead.rl import _models
 from trialhead.rl._learning import sharding
-from trialhead.rl._learning.batches import Example, plan_passes, weigh
-from trialhead.rl._learning.losses import Tokens, kl_divergence, policy_loss
+from trialhead.rl._learning.batches import Example, minibatches, plan_passes
+from trialhead.rl._learning.optimizer import Optimizer
+from trialhead.rl._learning.scoring import Scorer, Scores, Tokens
 from trialhead.rl._notes import note
 from trialhead.rl._ranks import Ranks
-from trialhead.rl._records import Group
+from trialhead.rl._records import Group, TokenSequence
 from trialhead.rl._spec import RunSpec
+from trialhead.rl.algorithms import TokenBatch
+
+_MAX_LOG_RATIO = 20.0  # Keeps exp finite.
+_MAX_KL = 10.0
+_PASS_COST_ON_CPU = 64  # In tokens: more padding than this takes longer than another pass.
+
+Load = Callable[[torch.dtype, torch.device], Any]
+
+
+def kl_divergence(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Schulman's k3 estimator, which is never negative."""
+    log_ratio = (reference - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (log_ratio.expm1() - log_ratio).clamp(max=_MAX_KL)
+
+
+@dataclass
+class _Pass:
+    """A micro-batch, and what stays the same for it throughout a step."""
+
+    tokens: Tokens
+    has_gradient: bool
+    reference: Tensor | None = None
+    old: Scores | None = None
 
 
 class Learner:
-    def __init__(self, spec: RunSpec, ranks: Ranks, model: Any) -> None:
-        self._spec, self._algorithm, self._ranks = spec, spec.algorithm, ranks
-        self.model = self._parallel = self._placed(model)
+    """Unless it is sharded, its `model` can be sampled from as it is. Every learner makes the same calls."""
+
+    def __init__(
+        self, spec: RunSpec, ranks: Ranks, load: Load | None = None, load_reference: Load | None = None
+    ) -> None:
+        self._spec, self._algorithm, self.ranks = spec, spec.algorithm, ranks
+        self._dtype = _models.compute_dtype(spec, ranks.device)
+        starting = partial(_models.load_model, spec)
+        self.model, self._policy, exact = self._placed(load or starting, trains=True)
         self._weights = _models.trainable(self.model)
-        if spec.learners > 1 and not spec.sharded:
-            self._parallel = DistributedDataParallel(
-                self.model, process_group=ranks.gradients, gradient_as_bucket_view=True
-            )
-        self._reference = None
-        if spec.measure_kl and not spec.lora:
-            self._reference = self._placed(_models.load_model(spec.model).requires_grad_(False))
-        self._optimizer = torch.optim.AdamW(
-            self._weights.values(), weight_decay=spec.algorithm.weight_decay, fused=True
-        )
+        self.optimizer = Optimizer(spec, ranks, self._weights, exact)
+        self._reference, self._starting_adapters = self._policy, {}
+        if spec.measure_kl and spec.lora:
+            self._starting_adapters = {name: sharding.local(it).clone() for name, it in self._weights.items()}
+        elif spec.measure_kl:
+            self._reference = self._placed(load_reference or starting, trains=False)[1]
 
     def update(self, groups: Sequence[Group], step: int) -> dict[str, float]:
         """Takes an optimiser step for each minibatch. Every learner is given all the groups."""
         algorithm = self._algorithm
         rate = algorithm.learning_rate * min(1.0, step / max(1, algorithm.warmup_steps))
-        self._optimizer.param_groups[0]["lr"] = rate
-        size = algorithm.prompts_per_minibatch or algorithm.prompts_per_step
-        minibatches = [
-            weigh(groups[start : start + size], algorithm, self._spec.task.max_turns)
-            for start in range(0, len(groups), size)
-        ]
-        sums, norms = torch.zeros(5, device=self._ranks.device), []
-        for examples in filter(None, minibatches * algorithm.epochs):
-            sums += self._accumulate_gradients(examples)
-            norms.append(self._apply_gradients(step))
-        loss, kl, entropy, clipped, tokens = map(
-            sum, zip(*self._ranks.from_every_learner(sums.tolist()), strict=True)
-        )
-        per_token, per_update = (1 / count if count else math.nan for count in (tokens, len(norms)))
-        return {
-            **({"kl": kl * per_token} if self._spec.measure_kl else {}),
-            "entropy": entropy * per_token,
-            "loss": loss * per_update,
-            "grad_norm": sum(norms) * per_update,
-            "clipped": clipped * per_token,
-            "trained_tokens": round(tokens / algorithm.epochs),
-            "learning_rate": rate,
-        }
+        parts = [self._passes(each) for each in minibatches(groups, algorithm, self._spec.task.max_turns)]
+        if self._spec.measure_kl:
+            with self._starting_weights():
+                for each in (each for part in parts for each in part):
+                    each.reference = self._score(self._reference, each.tokens, logprobs_only=True).logprobs
+        # The first minibatch is trained on before any weight changes, so that pass gives its old log-probs.
+        for each in (each for part in parts[1:] for each in part):
+            each.old = self._score(self._policy, each.tokens)
+        measured, norms = [], []
+        for part in parts * algorithm.epochs:
+            for each in part:
+                with torch.set_grad_enabled(each.has_gradient):
+                    measured.append(self._backward(each))
+            norms.append(self.optimizer.step(rate))
+            if not math.isfinite(norms[-1]):
+                message = f"A gradient of step {step} was not finite, so that update was skipped."
+                note("warning", "rl-update-skipped", message, step=step)
+        return {**self._metrics(measured, norms), "learning_rate": rate}
+
+    def logprobs(self, sequences: Sequence[TokenSequence]) -> list[list[float]]:
+        """Of each one's trained tokens, as an exact sampler with the present weights would report them."""
+        examples = [Example(each, each.logprobs) for each in sequences if each.trained]
+        numbers = {id(each): number for number, each in enumerate(sequences)}
+        ours = {}
+        for tokens in self._share(examples):
+            scores = self._score(self._policy, tokens)
+            values = iter((scores.logprobs - scores.kept).tolist())
+            for sequence, *_ in tokens.examples:
+                ours[numbers[id(sequence)]] = [next(values) for _ in sequence.trained]
+        found = {number: it for share in self.ranks.from_every_learner(ours) for number, it in share.items()}
+        return [found.get(numbers[id(each)], []) for each in sequences]
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, one at a time. Under FSDP each is a collective of all learners."""
-        return ((name, sharding.whole(weight.detach())) for name, weight in self._weights.items())
+        """The trained weights as a sampler has them, one at a time. Under FSDP each is a collective."""
+        return ((name, sharding.whole(it.detach().to(self._dtype))) for name, it in self._weights.items())
 
-    def whole_optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self._weights.items():
-            for key, value in self._optimizer.state.get(weight, {}).items():
-                yield f"{name}/{key}", sharding.whole(value)
+    def _placed(self, load: Load, trains: bool) -> tuple[Any, Scorer, dict[str, Tensor]]:
+        """The model, its scorer, and float32 copies of the trained weights that it has rounded."""
+        spec, ranks, dtype = self._spec, self.ranks, self._dtype
+        stored = torch.float32 if trains and not spec.lora else dtype
+        scored = partial(Scorer, algorithm=spec.algorithm, recompute=bool(spec.gradient_checkpointing))
+        if spec.sharded:
+            whole = load(stored, torch.device("cpu")) if ranks.rank == 0 else None
+            configs = ranks.from_first_learner(None if whole is None else _models.configs_of(whole))
+            model = _models.empty_model(spec, dtype, *configs or ())
+            scorer = scored(model if trains else model.requires_grad_(False))
+            sharding.shard(scorer, {} if whole is None else _models.tensors_of(whole), ranks, dtype)
+            return model, scorer, {}
+        model = load(dtype, ranks.device)
+        if not trains:
+            return model, scored(model.requires_grad_(False)), {}
+        exact = _models.trainable(model if stored == dtype else load(stored, ranks.device))
+        exact = {name: weight.detach() for name, weight in exact.items()}
+        if spec.lora:
+            _models.round_adapters(model, dtype)
+        rounded = [name for name, it in _models.trainable(model).items() if it.dtype != torch.float32]
+        return model, scored(model), {name: exact[name] for name in rounded}
 
-    def load_optimizer_state(self, stored: Mapping[str, Tensor]) -> None:
-        for key, value in stored.items():
-            name, _, part = key.rpartition("/")
-            weight = self._weights[name]
-            value = value.to(self._ranks.device, copy=True)
-            self._optimizer.state[weight][part] = value if part == "step" else sharding.like(weight, value)
+    def _passes(self, examples: Sequence[Example]) -> list[_Pass]:
+        """Examples that can have no gradient are only measured. AdamW moves on even if all are such."""
+        kinds: dict[bool, list[Example]] = {False: [], True: []}
+        may_skip = self._algorithm._learns_from_advantages_alone()
+        for example in examples:
+            kinds[not may_skip or any(example.advantages)].append(example)
+        kinds[True] = kinds[True] or [kinds[False].pop()]
+        return [_Pass(tokens, kind) for kind, some in kinds.items() for tokens in self._share(some)]
 
-    def _placed(self, model: Any) -> Any:
-        if self._spec.sharded:
-            return sharding.shard(model, self._ranks.gradients, self._ranks.device)
-        return model.to(self._ranks.device)
-
-    def _accumulate_gradients(self, examples: Sequence[Example]) -> Tensor:
-        passes = plan_passes(examples, self._spec.learners, self._spec.micro_batch_tokens)[self._ranks.rank]
-        sums = torch.zeros(5, device=self._ranks.device)
-        for number, batch in enumerate(passes, 1):
-            defer = number < len(passes) and isinstance(self._parallel, DistributedDataParallel)
-            with self._parallel.no_sync() if defer else contextlib.nullcontext():
-                sums += self._backward(Tokens(batch, self._ranks.device))
-        return sums
-
-    def _backward(self, tokens: Tokens) -> Tensor:
-        algorithm = self._algorithm
-        reference = self._reference_logprobs(tokens) if self._spec.measure_kl else None
-        with _models.autocast(self._spec.precision, self._ranks.device):
-            distributions = tokens.distributions(self._parallel, algorithm.temperature)
-        logprobs = tokens.logprobs(distributions)
-        losses, clipped = policy_loss(logprobs, tokens.sampled, tokens.advantages, algorithm)
-        kl = torch.zeros_like(logprobs) if reference is None else kl_divergence(logprobs, reference)
-        loss = (losses * tokens.weights).sum() + algorithm.kl_coef * (kl * tokens.kl_weights).sum()
-        # The learners' gradients are averaged, and we want their sum.
-        torch.autograd.backward(loss * self._spec.learners)
-        measured = (loss, kl, tokens.entropies(distributions), clipped, torch.ones_like(kl))
-        return torch.stack([values.detach().sum().float() for values in measured])
+    def _share(self, examples: Sequence[Example]) -> list[Tokens]:
+        padding = _PASS_COST_ON_CPU if self.ranks.device.type == "cpu" else math.inf
+        plans = plan_passes(examples, self._spec.learners, self._spec.micro_batch_tokens, padding)
+        return [Tokens(batch, self.ranks.device) for batch in plans[self.ranks.rank]]
 
     @torch.no_grad()
-    def _reference_logprobs(self, tokens: Tokens) -> Tensor:
-        without_adapters = self.model.disable_adapter() if self._spec.lora else contextlib.nullcontext()
-        with without_adapters, _models.autocast(self._spec.precision, self._ranks.device):
-            model = self.model if self._spec.lora else self._reference
-            return tokens.logprobs(tokens.distributions(model, self._algorithm.temperature))
+    def _score(self, scorer: Any, tokens: Tokens, logprobs_only: bool = False) -> Scores:
+        scores: Scores = scorer(tokens, logprobs_only)
+        if self._spec.sharded:
+            scorer.reshard()  # Older versions of torch keep the root whole, where it would go stale.
+        return scores
 
-    def _apply_gradients(self, step: int) -> float:
-        weights = list(self._weights.values())
-        norm = float(sharding.whole(torch.nn.utils.clip_grad_norm_(weights, self._algorithm.max_grad_norm)))
-        if math.isfinite(norm):
-            self._optimizer.step()
-        else:
-            message = f"A gradient of step {step} was not finite, so that update was skipped."
-            note("warning", "rl-update-skipped", message, step=step)
-        self._optimizer.zero_grad()
-        return norm
+    @contextlib.contextmanager
+    def _starting_weights(self) -> Iterator[None]:
+        """With LoRA, the reference is the same model with the adapters that the run began with."""
+        trained = {name: sharding.local(self._weights[name]).clone() for name in self._starting_adapters}
+        for name, value in self._starting_adapters.items():
+            sharding.local(self._weights[name]).copy_(value)
+        yield
+        for name, value in trained.items():
+            sharding.local(self._weights[name]).copy_(value)
+
+    def _backward(self, each: _Pass) -> dict[str, Tensor]:
+        """Returns sums over the tokens, and the largest gap."""
+        algorithm, tokens = self._algorithm, each.tokens
+        scores: Scores = self._policy(tokens)
+        if not tokens.targets:
+            if each.has_gradient:  # The other learners wait for its collectives.
+                torch.autograd.backward(scores.logprobs.sum())
+            return {}
+        old = each.old = each.old or Scores(*(values.detach() for values in scores))
+        batch = TokenBatch(
+            logprobs=scores.logprobs,
+            old_logprobs=old.logprobs,
+            sampled_logprobs=tokens.sampled,
+            reference_logprobs=each.reference,
+            entropies=scores.entropies,
+            advantages=tokens.advantages,
+            sequences=tokens.sequences,
+        )
+        losses, theirs = _checked(algorithm.loss(batch), len(tokens.targets))
+        gaps = (old.logprobs - old.kept - tokens.sampled).abs()
+        measured = {"entropy": scores.entropies, "logprob_gap": gaps, "tokens": torch.ones_like(gaps)}
+        measured |= {name if name == "clipped" else f"loss_{name}": it for name, it in theirs.items()}
+        if (cap := algorithm.max_importance_weight) is not None:
+            importance = (old.logprobs - tokens.sampled).exp()
+            losses, measured["importance_truncated"] = losses * importance.clamp(max=cap), importance > cap
+        loss = (losses * tokens.weights).sum()
+        if each.reference is not None:
+            measured["kl"] = kl_divergence(scores.logprobs, each.reference)
+            loss = loss + algorithm.kl_coef * (measured["kl"] * tokens.kl_weights).sum()
+        if each.has_gradient:  # The learners' gradients are averaged, and we want their sum.
+            torch.autograd.backward(loss * self._spec.learners)
+        sums = {name: values.detach().float().sum() for name, values in measured.items()}
+        return {**sums, "loss": loss.detach(), "logprob_gap_max": gaps.max()}
+
+    def _metrics(self, measured: Sequence[Mapping[str, Tensor]], norms: Sequence[float]) -> dict[str, float]:
+        ours = [{name: float(value) for name, value in each.items()} for each in measured if each]
+        sums: Any = Counter()
+        largest = []
+        for each in (each for share in self.ranks.from_every_learner(ours) for each in share):
+            largest.append(each["logprob_gap_max"])
+            sums.update({name: value for name, value in each.items() if name != "logprob_gap_max"})
+        tokens, loss = sums.pop("tokens", 0), sums.pop("loss", 0)
+        per_token, per_update = (1 / count if count else math.nan for count in (tokens, len(norms)))
+        always = (*(["kl"] if self._spec.measure_kl else []), "entropy", "clipped", "logprob_gap")
+        return {
+            **{name: sums[name] * per_token for name in (*always, *sums)},
+            "logprob_gap_max": max(largest, default=math.nan),
+            "loss": loss * per_update,
+            "grad_norm": sum(norms) * per_update,
+            "trained_tokens": round(tokens / self._algorithm.epochs),
+        }
+
+
+def _checked(answer: Any, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:
+    if not isinstance(answer, tuple) or len(answer) != 2 or not isinstance(answer[1], Mapping):
+        raise TypeError(
+            f"The algorithm's loss returned a {type(answer).__name__}. Return (losses, metrics), where "
+            "metrics is a dict, which may be empty."
+        )
+    for name, values in (("losses", answer[0]), *answer[1].items()):
+        if not isinstance(values, Tensor) or values.shape != (count,):
+            given = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else repr(values)
+            raise ValueError(
+                f"The algorithm's loss gave {given} for {name}. Give a tensor with a value for each token, "
+                f"of shape ({count},): the learner reduces them."
+            )
+    return answer[0], answer[1]

@@ -11,7 +11,6 @@ from trialhead.rl._episodes.failures import settle
 from trialhead.rl._records import Group
 from trialhead.rl._rollouts.runner import RolloutRequest
 from trialhead.rl._spec import RunSpec
-from trialhead.rl.algorithms import DAPO
 
 if TYPE_CHECKING:
     from trialhead.rl._rollouts.placement import Pending, Rollouts
@@ -28,14 +27,13 @@ class PromptBatches:
         """The groups to train on, and all that were sampled to find them."""
         algorithm = self._spec.algorithm
         sampled = self._next_batch(step)
-        if not isinstance(algorithm, DAPO):
-            return sampled, sampled
-        for _ in range(algorithm.max_sample_batches - 1):
-            enough = sum(group.has_signal() for group in sampled) >= algorithm.prompts_per_step
-            if enough or not any(group.episodes for group in sampled):
+        kept = [group for group in sampled if algorithm.select(group.episodes)]
+        for _ in range(algorithm.sample_batches() - 1):
+            if len(kept) >= algorithm.prompts_per_step or not any(group.episodes for group in sampled):
                 break
-            sampled = sampled + self._next_batch(step)
-        return [group for group in sampled if group.has_signal()][: algorithm.prompts_per_step], sampled
+            sampled = sampled + (more := self._next_batch(step))
+            kept += [group for group in more if algorithm.select(group.episodes)]
+        return kept[: algorithm.prompts_per_step], sampled
 
     def _next_batch(self, step: int) -> list[Group]:
         algorithm, bound = self._spec.algorithm, self._spec.max_staleness

@@ -111,9 +111,9 @@ class Loop:
             for sample in row["samples"]:
                 print("step {}, reward {reward:g}: {prompt!r} -> {completion!r}".format(step, **sample))
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(_scratch_folder()) if save and self._is_first else None
-            if save:
-                saving.save(folder, spec, self._learner, self._chat.tokenizer, progress)
+            folder = stack.enter_context(_scratch_folder()) if save else None
+            if folder:
+                saving.save(folder, spec, self._learner, self._chat.tokenizer, progress, self._is_finished())
             train.report(
                 row if self._is_first else {}, train.Checkpoint.from_directory(folder) if folder else None
             )

@@ -42,22 +42,16 @@ def work(spec: RunSpec, pool: SandboxPool) -> None:
 class _Rank:
     def __init__(self, spec: RunSpec, pool: SandboxPool) -> None:
         self._spec, self._pool, self._ranks = spec, pool, Ranks(spec)
-        self._context = _models.context_length(spec.model)
+        self._context = _models.context_length(spec)
         self._chat = load_chat(spec)
-        torch.manual_seed(spec.seed)  # FSDP never compares the learners' starting weights.
+        torch.manual_seed(spec.seed)
 
     def learn(self) -> None:
         spec, ranks = self._spec, self._ranks
         rows = ranks.from_first_learner(self._usable_rows() if ranks.rank == 0 else ([], []))
-        with contextlib.ExitStack() as stack:
-            if checkpoint := train.get_checkpoint():
-                folder = stack.enter_context(checkpoint.as_directory())
-                progress = saving.read_progress(folder, spec)
-                learner = Learner(spec, ranks, saving.load_model(folder, spec))
-                saving.load_optimizer(folder, learner)
-            else:
-                progress = saving.Progress.at_start(spec)
-                learner = Learner(spec, ranks, _models.load_model(spec.model, spec.lora))
+        checkpoint = train.get_checkpoint()
+        with checkpoint.as_directory() if checkpoint else contextlib.nullcontext() as folder:
+            learner, progress = saving.open_learner(spec, ranks, folder)
         Loop(spec, learner, self._rollouts(learner), self._chat, progress, rows).run()
 
     def sample(self) -> None:
@@ -73,14 +67,14 @@ class _Rank:
         )
 
     def _sampling_copy(self) -> Any:
-        return _models.load_model(self._spec.model, self._spec.lora).to(self._ranks.device)
+        return _models.load_for_sampling(self._spec, self._ranks.device)
 
     def _play_with(self, model: Any) -> Sample:
         generator = (self._spec.generator or TransformersGenerator)(model, self._chat.tokenizer)
         runner = EpisodeRunner(self._spec, self._chat, generator, self._pool, self._context)
 
         def play(order: RolloutRequest, version: int) -> list[Group]:
-            with torch.no_grad(), _models.autocast(self._spec.precision, self._ranks.device):
+            with torch.no_grad():
                 return runner.play(order, version)
 
         return play
