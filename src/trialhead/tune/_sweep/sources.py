@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialhead._core.state import Job
 from trialhead._driver.run import RunView
@@ -14,11 +16,15 @@ from trialhead._model import commands as cmd
 from trialhead._model import events as ev
 from trialhead._model.errors import TuneError
 from trialhead._model.secrets import is_hidden
-from trialhead._model.values import Values
+from trialhead._model.specs import Parent
+from trialhead._model.values import Values, are_same
 from trialhead.tune._sweep.catch_up import CatchUp
 from trialhead.tune._sweep.snapshots import Snapshots
 from trialhead.tune.search import BasicVariantGenerator, Searcher
-from trialhead.tune.search._resolve import merge_suggestion
+from trialhead.tune.search._resolve import Variant, merge_suggestion
+
+if TYPE_CHECKING:
+    from trialhead.tune.search._distinct import DistinctDraws
 
 ASK_AGAIN_S = 0.2
 
@@ -29,6 +35,7 @@ class Proposal(NamedTuple):
     config: dict[str, Any]
     varied: dict[tuple[Any, ...], Any]
     suggestion: dict[str, Any] | None = None
+    parent: Parent | None = None
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(
@@ -47,17 +54,40 @@ class Source:
 
     def __init__(self, run: RunView, generator: Searcher) -> None:
         self._run, self._generator = run, generator
+        self._looked_at = 0  # Jobs, for configs that the generator did not draw.
 
     def take(self) -> Proposal | None:
-        assert isinstance(self._generator, BasicVariantGenerator) and self._run.state.created
+        assert self._run.state.created
         index = self._run.state.jobs_made
         with self._run.objects.secrets.hidden_in_errors():  # Before the journal quotes it.
-            variant = self._generator.variant(self._run.state.searched_before(index))
+            variant = self._variant(index)
         return Proposal(f"{self._run.state.created.run_id[:5]}_{index:05d}", index, *variant)
 
     def config_again(self, job: Job) -> dict[str, Any]:
+        return self._variant(job.index)[0]
+
+    def _variant(self, index: int) -> Variant:
         assert isinstance(self._generator, BasicVariantGenerator)
-        return self._generator.variant(self._run.state.searched_before(job.index))[0]
+        if self._generator._distinct:
+            self._note_other_configs(self._generator._distinct)
+        return self._generator.variant(self._run.state.searched_before(index))
+
+    def _note_other_configs(self, distinct: DistinctDraws) -> None:
+        """Those that a user added, that Ray drew, or that came from the space before a restore changed it."""
+        state, since = self._run.state, 0.0
+        if not self._looked_at:
+            for before, after in pairwise(driver.started for driver in state.drivers):
+                if before.is_rays or not are_same(*(it.settings["param_space"] for it in (before, after))):
+                    since = after.t
+        added = state.steering.added if state.steering else ()
+        for index in range(self._looked_at, state.jobs_made) if since or added else ():
+            job = self._run.view.job_at(index)
+            if is_earlier := job.submitted_at < since:
+                distinct.skip_to(state.searched_before(index + 1))
+            if is_earlier or index in added:
+                config = job.attempts[0].config if job.attempts else job.config
+                distinct.avoid(self._run.objects.revive(config), state.searched_before(index))
+        self._looked_at = state.jobs_made
 
     def replay(self, event: ev.JobSubmitted) -> None:
         pass
@@ -159,6 +189,14 @@ class SearcherSource(Source):
         if job.id in self._open:
             self._open.remove(job.id)
             self._tell(partial(self._listener.on_trial_complete, job.id, result=result, error=error))
+        elif job.is_rays and result and not self._run.is_live and self._is_fresh and self._snapshots:
+            self._add_evaluated(self._snapshots, job, result)
+
+    def _add_evaluated(self, snapshots: Snapshots, job: Job, result: dict[str, Any]) -> None:
+        """A searcher that can't replay Ray's suggestions may still take their scores."""
+        if not snapshots.load() and isinstance(metric := self.searcher.metric, str) and metric in result:
+            with contextlib.suppress(NotImplementedError):
+                self.searcher.add_evaluated_point(self._run.objects.revive(job.config), result[metric])
 
     def on_pause(self, trial_id: str) -> None:
         if trial_id in self._open and (hook := getattr(self._listener, "on_pause", None)):

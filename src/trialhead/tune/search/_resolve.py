@@ -8,7 +8,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialhead._model.capture import TooDeepError
 from trialhead._model.secrets import UNFINISHED_CONFIG
@@ -34,19 +34,33 @@ from trialhead.tune.search._space import (
     walk,
     with_own_domains,
 )
-from trialhead.tune.search.sample import Function, same_value
+from trialhead.tune.search.sample import Float, Function, Integer, same_value
 
 Variant = tuple[dict[str, Any], dict[Path, Any]]
 """A config, and the values that were chosen for it, by key path."""
 
 
-def resolve(root: Node, seed: str, grid_index: int = 0, *, seed_globals: bool = False) -> Variant:
+class Draw(NamedTuple):
+    """All that decides a config."""
+
+    seed: str
+    grid_index: int = 0
+    rank: int | None = None  # In a finite space, its digits stand in for the draws.
+
+
+def draft_of(root: Node, draw: Draw) -> Any:
+    """The config, with no function called."""
+    return _Resolver(root, draw).draft
+
+
+def resolve(
+    root: Node, seed: str, grid_index: int = 0, rank: int | None = None, *, seed_globals: bool = False
+) -> Variant:
     """The config for one seed and grid point.
 
     With `seed_globals`, functions that draw from `random` or `numpy.random` follow the seed too.
     """
-    resolver = _Resolver(seed)
-    resolver.draft = resolver.build(root, grid_index, random.Random(seed))
+    resolver = _Resolver(root, Draw(seed, grid_index, rank))
     if not resolver.has_functions:
         return resolver.draft, resolver.varied
     had_numpy = "numpy" in sys.modules
@@ -56,8 +70,8 @@ def resolve(root: Node, seed: str, grid_index: int = 0, *, seed_globals: bool = 
         except Exception as error:  # It may quote a secret that another function has just made.
             vars(error)[UNFINISHED_CONFIG] = resolver.so_far(resolver.draft)
             raise
-    if seed_globals and not had_numpy and "numpy" in sys.modules:
-        return resolve(root, seed, grid_index, seed_globals=True)  # A function imported it, still unseeded.
+    if seed_globals and not had_numpy and "numpy" in sys.modules:  # A function imported it, still unseeded.
+        return resolve(root, seed, grid_index, rank, seed_globals=True)
     return config, {path: resolver.settle(value) for path, value in resolver.varied.items()}
 
 
@@ -90,7 +104,7 @@ def _overlay(space: Any, suggestion: Mapping[Any, Any]) -> Any:
     return refill(space, merged)
 
 
-class _Call:
+class PendingCall:
     """Holds a function's place in the draft config until something needs its value."""
 
     def __init__(self, node: Drawn) -> None:
@@ -100,13 +114,14 @@ class _Call:
 
 
 class _Resolver:
-    def __init__(self, seed: str) -> None:
-        self.seed = seed
-        self.draft: Any = None
+    def __init__(self, root: Node, draw: Draw) -> None:
+        self.seed, self._rank = draw.seed, draw.rank
         self.varied: dict[Path, Any] = {}
         self.has_functions = False
-        self.calling: list[_Call] = []
+        self.calling: list[PendingCall] = []
         self._unsettled: dict[int, Any] = {}  # The dataclasses and namespaces that hold functions, by id.
+        self.draft = self.build(root, draw.grid_index, random.Random(draw.seed))
+        self._rank = None  # A domain that a function returns is drawn.
 
     def build(self, node: Node, grid_index: int, rng: random.Random) -> Any:
         if isinstance(node, Container):
@@ -123,11 +138,20 @@ class _Resolver:
         value: Any
         if isinstance(node, Drawn):
             if isinstance(node.source, Function):
-                value, self.has_functions = _Call(node), True
+                value, self.has_functions = PendingCall(node), True
+            elif self._rank is not None and isinstance(domain := node.source, Float | Integer):
+                self._rank, digit = divmod(self._rank, domain.size or 1)
+                first = domain.smallest if isinstance(domain, Integer) else domain.lower
+                value = domain.nearest(first + digit * (domain.q or 1))
             else:
                 value = node.source.draw(rng)
         elif isinstance(node, Choice):
-            value = self.build(rng.choice(node.branches), 0, rng)
+            if self._rank is None:
+                branch = rng.choice(node.branches)
+            else:
+                self._rank, digit = divmod(self._rank, len(node.branches))
+                branch = node.branches[digit]
+            value = self.build(branch, 0, rng)
         elif isinstance(node, Grid):
             at = bisect.bisect_right(node.starts, grid_index) - 1
             branch = node.branches[at]
@@ -145,7 +169,7 @@ class _Resolver:
         return value
 
     def force(self, value: Any) -> Any:
-        while isinstance(value, _Call):
+        while isinstance(value, PendingCall):
             if not value.done:
                 self._call(value)
             value = value.value
@@ -159,7 +183,7 @@ class _Resolver:
         return refill(value, {name: self.settle(item) for name, item in entries(value)})
 
     def so_far(self, value: Any) -> Any:
-        if isinstance(value, _Call):
+        if isinstance(value, PendingCall):
             return self.so_far(value.value)
         return {name: self.so_far(item) for name, item in entries(value)} if self._has_calls(value) else value
 
@@ -174,9 +198,9 @@ class _Resolver:
     def _has_calls(self, value: Any) -> bool:
         if isinstance(value, dict | list | tuple):
             return any(self._has_calls(item) for _, item in entries(value))
-        return isinstance(value, _Call) or id(value) in self._unsettled
+        return isinstance(value, PendingCall) or id(value) in self._unsettled
 
-    def _call(self, call: _Call) -> None:
+    def _call(self, call: PendingCall) -> None:
         if call in self.calling:
             cycle = [*self.calling[self.calling.index(call) :], call]
             raise ValueError(

@@ -8,19 +8,25 @@ import itertools
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialhead._model.checks import check_count
 from trialhead.tune.search._points import checked_points, pin
-from trialhead.tune.search._resolve import Variant, resolve
-from trialhead.tune.search._space import Grid, Node, parse, walk
+from trialhead.tune.search._resolve import Draw, Variant, draft_of, resolve
+from trialhead.tune.search._space import Choice, Drawn, Grid, Node, parse, walk
+from trialhead.tune.search.sample import Float, Function, Integer
 from trialhead.tune.search.searcher import Searcher
+
+if TYPE_CHECKING:
+    from trialhead.tune.search._distinct import DistinctDraws
 
 MAX_GRID_POINTS = 1_000_000
 
 
 class BasicVariantGenerator(Searcher):
     """Runs every grid point once for each sample, and draws the other domains at random.
+
+    Where all domains are finite, no config is drawn twice while an untried one remains.
 
     Args:
         points_to_evaluate: Configs to try first. Each uses up one sample; keys that it leaves out are
@@ -31,6 +37,7 @@ class BasicVariantGenerator(Searcher):
     """
 
     replayable = True
+    _distinct: DistinctDraws | None = None
 
     def __init__(
         self,
@@ -64,6 +71,17 @@ class BasicVariantGenerator(Searcher):
         self._num_samples = spec.get("num_samples", -1)
         self._roots = [*(parse(pin(space, point)) for point in points), parse(space)]
         self._starts = [0, *itertools.accumulate(root.grid_size for root in self._roots[:-1])]
+        self._avoid_repeats()
+
+    def _avoid_repeats(self) -> None:
+        self._distinct, space, is_shared = None, self._roots[-1], self._constant_grid_search
+        if _is_finite_and_drawn(space, is_shared):
+            from trialhead.tune.search._distinct import DistinctDraws
+
+            self._distinct = DistinctDraws(space, str(self._seed), self._plain_draw, is_shared)
+            self._distinct.skip_to(first := self._starts[-1])
+            for index in range(first):
+                self._distinct.avoid(draft_of(self._root_of(index), self._plain_draw(index)), first)
 
     def total(self, num_samples: int) -> int | None:
         """How many trials a sweep has, starting points included, or None if it has no end.
@@ -84,11 +102,24 @@ class BasicVariantGenerator(Searcher):
         Args:
             index: The trial's number, from 0.
         """
+        draw = self._distinct.draw(index) if self._distinct else self._plain_draw(index)
+        return resolve(self._root_of(index), *draw, seed_globals=self._seed_globals)
+
+    def _root_of(self, index: int) -> Node:
+        return self._roots[bisect.bisect_right(self._starts, index) - 1]
+
+    def _plain_draw(self, index: int) -> Draw:
         at = bisect.bisect_right(self._starts, index) - 1
-        root = self._roots[at]
-        sample, grid_index = divmod(index - self._starts[at], root.grid_size)
-        stream = at + sample if self._constant_grid_search else index
-        return resolve(root, f"{self._seed}/{stream}", grid_index, seed_globals=self._seed_globals)
+        sample, grid_index = divmod(index - self._starts[at], self._roots[at].grid_size)
+        return Draw(f"{self._seed}/{at + sample if self._constant_grid_search else index}", grid_index)
+
+    def get_state(self) -> dict[str, Any]:
+        """Its record of what was tried holds only in this process, and is made again."""
+        return super().get_state() | {"_distinct": None}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._avoid_repeats()
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
         total = self.total(self._num_samples)
@@ -108,6 +139,16 @@ class BasicVariantGenerator(Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         self._live.discard(trial_id)
+
+
+def _is_finite_and_drawn(space: Node, shares_draws: bool) -> bool:
+    """Grid points that share their draws must repeat together, which domains inside a grid would break."""
+    nodes = [node for node in walk(space) if not isinstance(node.source, Function)]
+    if shares_draws and any(isinstance(it, Grid) and any(b.varies for b in it.branches) for it in nodes):
+        return False
+    ranges = [node.source for node in nodes if isinstance(node, Drawn)]
+    is_finite = all(type(it) in (Float, Integer) and it.size for it in ranges)
+    return is_finite and any(isinstance(node, Drawn | Choice) for node in nodes)
 
 
 def _seed_from(random_state: Any) -> int | None:
