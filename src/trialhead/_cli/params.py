@@ -25,18 +25,25 @@ _MAX_RANGE = 100_000
 
 
 def parse_params(texts: Sequence[str]) -> dict[str, Any]:
-    space: dict[str, Any] = {}
     for text in texts:
-        key, equals, value = text.partition("=")
-        if not equals or not re.fullmatch(r"[+~]{0,2}[^\W\d][\w./@-]*", key := key.strip()):
+        if not re.match(r"\s*[+~]{0,2}[^\W\d][\w./@-]*\s*=", text):
             raise ValueError(f"--param {text!r} is not KEY=VALUE. Write, say, --param 'lr=uniform(0, 1)'.")
-        if key in space:
-            raise ValueError(f"--param gives {key} twice. For several values, write '{key}=choice([1, 2])'.")
+    return parse_pairs(texts, "--param ", "For several values, write '{key}=choice([1, 2])'.")
+
+
+def parse_pairs(texts: Sequence[str], option: str = "", if_twice: str = "Give it once.") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for number, text in enumerate(texts, 1):
+        key, equals, value = text.partition("=")
+        if not equals or not (key := key.strip()):  # It may be a secret that lost its key, so it isn't shown.
+            raise ValueError(f"Argument {number} after the run is not KEY=VALUE. Put no spaces around the =.")
+        if key in values:
+            raise ValueError(f"{option}{key} is given twice. {if_twice.format(key=key)}")
         try:
-            space[key] = parse_value(value)
+            values[key] = parse_value(value)
         except (ValueError, TypeError) as error:
-            raise ValueError(f"--param {key}: {error}") from None
-    return space
+            raise ValueError(f"{option}{key}: {error}") from None
+    return values
 
 
 def parse_value(text: str) -> Any:

@@ -59,22 +59,13 @@ def _send(path: str, as_json: bool, ask: Callable[[Control], Answer]) -> None:
 
 
 def _parsed(pairs: list[str]) -> dict[str, Any]:
-    from trialhead._cli.params import parse_value
+    from trialhead._cli.params import parse_pairs
     from trialhead.tune.search._space import is_grid
     from trialhead.tune.search.sample import Domain
 
-    values: dict[str, Any] = {}
-    for number, pair in enumerate(pairs, 1):
-        key, equals, text = pair.partition("=")
-        if not equals or not (key := key.strip()):
-            raise ValueError(f"Argument {number} after the run is not KEY=VALUE. Put no spaces around the =.")
-        if key in values:
-            raise ValueError(f"{key} is given twice. Give it once.")
-        try:
-            values[key] = parse_value(text)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{key}: {error}") from None
-        if isinstance(values[key], Domain) or is_grid(values[key]):
+    values = parse_pairs(pairs)
+    for key, value in values.items():
+        if isinstance(value, Domain) or is_grid(value):
             raise ValueError(
                 f"{key} is given a range. Give one value, or leave the key out to have it drawn."
             )
