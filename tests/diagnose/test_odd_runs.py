@@ -55,8 +55,8 @@ def test_the_fix_for_a_nested_key_says_where_it_goes(tmp_path):
 
     space = {"opt": {"lr": tune.loguniform(1e-5, 1e-3)}}
     [finding] = problems(sweep(tmp_path, trainable, space, num_samples=20, **LOWEST_LOSS).why())
-    says(finding, "in param_space['opt']:\n")
-    space["opt"] |= eval("{" + finding.fix.splitlines()[-1] + "}")
+    says(finding, f"param_space={{'opt': {{'lr': {finding.facts['range']}}}}}")
+    space["opt"]["lr"] = eval(finding.facts["range"])
     assert not problems(sweep(tmp_path / "fixed", trainable, space, num_samples=20, **LOWEST_LOSS).why())
 
 

@@ -249,7 +249,7 @@ def test_an_optimum_beyond_a_bound_is_found_in_the_widened_range(tmp_path, form)
     before = sweep(tmp_path, trainable, space, num_samples=20, **LOWEST_LOSS)
     [finding] = problems(before.why())
     assert (finding.code, finding.facts["key"], finding.facts["side"]) == ("optimum-at-boundary", "x", side)
-    space |= eval("{" + finding.fix.splitlines()[-1] + "}")
+    space["x"] = eval(finding.facts["range"])
     after = sweep(tmp_path / "fixed", trainable, space, num_samples=20, **LOWEST_LOSS)
     assert not problems(after.why())
     assert after.get_best_result().metrics["loss"] < before.get_best_result().metrics["loss"] / 2

@@ -14,12 +14,15 @@ from itertools import islice, product
 from statistics import fmean, linear_regression, median
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from trialhead._core.state import Job
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import entry, path_of
 from trialhead._diagnose.curves import curve_of
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
+from trialhead._diagnose.next_sweep import Ranges, domain_code, next_sweep
 from trialhead._diagnose.rules.early_stopping import CUTS
 from trialhead._diagnose.stats import Fit, central_width, least_squares, rank_correlation, ranks
 from trialhead._diagnose.trials import (
@@ -104,7 +107,23 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         if len(trials) >= trials_needed(1, facts):
             for finding in _pressed_bounds(run, objective, space, trials):
                 found.setdefault(finding.topic, finding)
-    yield from found.values()
+    yield from _with_next_sweep(run, list(found.values()))
+
+
+def _with_next_sweep(run: History, findings: list[Finding]) -> Iterator[Finding]:
+    """One sweep follows all of the advice."""
+    ranges: Ranges = {}
+    for facts in (it.facts for it in findings if "range" in it.facts):
+        lower, upper = ranges.get(facts["key"], (facts["lower"], facts["upper"]))
+        ranges[facts["key"]] = min(lower, facts["lower"]), max(upper, facts["upper"])
+    code = next_sweep(run, ranges) if ranges else None
+    for it in findings:
+        if code and "range" in it.facts:
+            advice = f"If such values are valid, search {it.facts['key']} in {it.facts['range']}"
+            it = replace(
+                it, fix=f"{advice}, with this next sweep:\n{code}", facts=it.facts | {"next_sweep": code}
+            )
+        yield it
 
 
 def _pressed_bounds(
@@ -373,10 +392,11 @@ def _finding(
         if _fails_beyond(run, axis, not is_upper):
             other_end = median(axis.values)  # Of the trials that neither failed nor diverged.
         lower, upper = _wider(axis, is_upper, other_end)
-        numbers |= {"lower": lower, "upper": upper}
+        code = domain_code(axis.domain["kind"], lower, upper, axis.domain)
+        numbers |= {"lower": lower, "upper": upper, "range": code}
         path = path_of(trials[best][0].config, axis.key, run.spec.delimiter)
         fix = f"If such values are valid, {'widen' if other_end is None else 'move'} the range"
-        fix += entry(path, _call(axis.domain, lower, upper))
+        fix += entry(path, code)
     return Finding(
         CODE,
         "info" if axis.is_list or is_natural else "warning",
@@ -413,14 +433,3 @@ def _wider(axis: _Axis, is_upper: bool, other_end: float | None) -> tuple[float,
     if step:
         lower, upper = round(lower / step) * step, round(upper / step) * step
     return (int(lower), int(upper)) if is_int else (float(f"{lower:.6g}"), float(f"{upper:.6g}"))
-
-
-def _call(domain: Values, lower: float, upper: float) -> str:
-    step = domain.get("q")
-    name = (
-        "q" * bool(step)
-        + "log" * bool(domain.get("log"))
-        + ("randint" if domain["kind"] == "int" else "uniform")
-    )
-    arguments = [lower, upper, *([step] if step else [])]
-    return f"tune.{name}({', '.join(str(it) if type(it) is int else f'{it:g}' for it in arguments)})"

@@ -90,4 +90,7 @@ class FindingNotices:
 
 def brief(finding: Finding) -> str:
     """The summary, and the fix under it."""
+    if "next_sweep" in (facts := finding.facts):  # That is too long for here.
+        fix = f"Try {facts['key']} in {facts['range']}. `trialhead why` has that sweep, ready to run."
+        return f"{one_line(finding.summary)}\n  {one_line(fix)}"
     return "\n  ".join([one_line(finding.summary), *printable(finding.fix).splitlines()])
