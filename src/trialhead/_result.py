@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,7 +22,7 @@ from trialhead._history.reader import open_run, read_each_sweep
 from trialhead._model.errors import NotARunError
 from trialhead._model.layout import sweep_address
 from trialhead._model.provenance import Provenance
-from trialhead._model.specs import Objective, Reason
+from trialhead._model.specs import Objective, Parent, Reason
 from trialhead._model.values import are_same, flatten, lookup
 
 if TYPE_CHECKING:
@@ -30,9 +31,11 @@ if TYPE_CHECKING:
     from trialhead._present.why import Findings
 
 _R = TypeVar("_R", bound="Result")
+_Opener = Callable[..., History]
 _FIELDS = (
     *("metrics", "config", "checkpoint", "best_checkpoints", "error", "path", "filesystem", "stop_reason"),
     *("code_version", "provenance", "seed", "return_value", "metrics_dataframe", "rank_metrics_dataframe"),
+    "parent",
 )
 
 
@@ -91,9 +94,20 @@ class Result:
             trust: Whether to unpickle stored objects, which may run any code. Otherwise they are stand-ins.
         """
         try:
-            run = open_run(path, storage_filesystem, trust=trust)
+            return cls._read(open_run, path, storage_filesystem, trust)
+        except NotARunError:
+            from trialhead._history.folders import open_any_run
+
+        return cls._read(open_any_run, path, storage_filesystem, trust)  # Ray's take longer to look for.
+
+    @classmethod
+    def _read(
+        cls: type[_R], opener: _Opener, path: str | os.PathLike[str], filesystem: Any, trust: bool
+    ) -> _R:
+        try:
+            run = opener(path, filesystem, trust=trust)
         except NotARunError as not_a_run:
-            return cls._of(*_find_trial(os.fspath(path), storage_filesystem, trust, not_a_run))
+            return cls._of(*_find_trial(opener, os.fspath(path), filesystem, trust, not_a_run))
         if run.state.kind != "train" or not run.all_jobs:
             raise ValueError(
                 f"{os.fspath(path)} is a whole run, not one result. Give a trial's folder, or read all "
@@ -171,13 +185,21 @@ class Result:
         return self._attempt.seed if self._attempt else None
 
     @cached_property
+    def parent(self) -> Parent | None:
+        """Under `tune.continue_from`: the `run` and `trial` that it went on from, at which `iteration`."""
+        return self._job.parent
+
+    @cached_property
     def return_value(self) -> Any:
         """What the training loop returned on rank 0."""
         return self._run.objects.revive((self._job.returned or {}).get("value"))
 
     @cached_property
     def metrics_dataframe(self) -> DataFrame | None:
-        """One row for each report, with flattened keys. A step that was redone appears once."""
+        """One row for each report, with flattened keys. A step that was redone appears once.
+
+        A continued trial's begins with its parent's rows, which have that one's `trial_id`.
+        """
         frame, rows = frames.history(self._run, self._job), self._run.rows(self._job)
         configs = {id(row.config): row.config for row in rows}
         if self._run.state.kind == "train" and len(configs) > 1:  # Tune's rows have their configs anyway.
@@ -309,13 +331,15 @@ class Result:
         return result_html(self._shown(), self._delimiter)
 
 
-def _find_trial(path: str, filesystem: Any, trust: bool, not_a_run: NotARunError) -> tuple[History, Job]:
+def _find_trial(
+    opener: _Opener, path: str, filesystem: Any, trust: bool, not_a_run: NotARunError
+) -> tuple[History, Job]:
     if filesystem is None and "://" not in path:
         path = os.path.abspath(os.path.expanduser(path))
     path = parent = path.rstrip("/")
     while (parent := parent.rpartition("/")[0]) and not parent.endswith((":", "/")):
         try:  # trial_dirname_creator may have put the trial several folders down.
-            run = open_run(parent, filesystem, trust=trust)
+            run = opener(parent, filesystem, trust=trust)
         except (ValueError, OSError):
             continue
         folder = path[len(parent) + 1 :]

@@ -65,6 +65,8 @@ def unread_keys(run: History, facts: Facts, now: float) -> bool:
 
 
 def resumes(run: History, facts: Facts, now: float) -> bool:
+    if run.drivers and "parents" in run.drivers[-1].started.settings:
+        return True
     return bool(run.state.checkpoints_made) and max(run.all_jobs.values("attempts"), default=0) > 1
 
 

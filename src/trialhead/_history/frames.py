@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from trialhead._core.rows import result_of
 from trialhead._core.state import Job, Row
 from trialhead._history.history import History
+from trialhead._history.parents import curve_before
 from trialhead._model.values import Values, flatten
 
 if TYPE_CHECKING:
@@ -43,7 +45,9 @@ def frame_of(records: Iterable[dict[Any, Any]], columns: Sequence[str] = ()) -> 
 
 
 def history(run: History, job: Job) -> DataFrame:
-    return frame_of(flat_result(run, job, row) for row in run.rows(job))
+    """A continued trial's begins with its parents' rows, which keep their `trial_id` and config."""
+    inherited = (point.result for point in curve_before(run, job))
+    return frame_of(chain(inherited, (flat_result(run, job, row) for row in run.rows(job))))
 
 
 def history_by_rank(run: History, job: Job) -> DataFrame:

@@ -21,6 +21,7 @@ from trialhead._journal.objects import Objects
 from trialhead._model import events as ev
 from trialhead._model.layout import sweep_address
 from trialhead._model.specs import Reason, RunSpec
+from trialhead._model.values import Opaque
 from trialhead._storage import Storage
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class History(Archive):
     def _final_values(self, job: Job) -> Iterator[Any]:
         """What its result has, apart from the dataframes."""
         yield job.returned, job.last and job.last.report.metrics
+        yield job.parent and Opaque("", digest=job.parent.curve)
         yield from (self.every_checkpoint[number].metrics() for number in job.checkpoints)
 
     def _keep_final_numbers(self) -> None:

@@ -111,6 +111,8 @@ def _deleted(storage: Storage, checkpoint: StoredCheckpoint, unconfirmed: bool) 
             f"trialhead had begun to delete it ({why}), and has no record of the outcome. "
             "It can't tell whether it took the files, or something else did."
         )
+    elif checkpoint.is_rays:
+        reason = f"Ray deleted it, before trialhead went on with its sweep: {why}."
     elif why and why.kind == "replaced":
         reason = f"Your own code replaced it at {at}: {why}. trialhead removed no file."
     elif checkpoint.committed_at is None and checkpoint.by_user:

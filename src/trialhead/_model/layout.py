@@ -5,6 +5,7 @@ JOURNAL = f"{INTERNAL}/journal"
 OBJECTS = f"{INTERNAL}/objects"  # The files of opaque values, by digest.
 CACHE = f"{INTERNAL}/cache"  # Makes a long run quick to open. It may be deleted at any time.
 INBOX = f"{INTERNAL}/inbox"
+PARENTS = f"{INTERNAL}/parents"  # Copies of the checkpoints that continued trials began from.
 LOGS = f"{INTERNAL}/logs"
 METADATA_FILE = ".metadata.json"  # In a checkpoint; users may change it, so manifests leave it out.
 MARKER = ".validate_storage_marker"  # A worker that can't see it doesn't share the driver's storage.

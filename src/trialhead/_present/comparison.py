@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trialhead._history.compute import records_of, spent_by, total_spent
 from trialhead._history.history import History
 from trialhead._model.specs import Objective
-from trialhead._model.units import format_duration
+from trialhead._model.units import count_of, format_duration
 from trialhead._model.values import Values
 from trialhead._present.differences import Difference, differences
 from trialhead._present.runs import check_reported, notes_of, objective_of, run_row
@@ -72,6 +72,12 @@ def compare(runs: Sequence[tuple[History, float]], metric: str | None, mode: str
         row["best_at_equal_compute"] = reached[-1] if reached else None
         progress += steps
         notes += [f"{row['name']}: {it}" for it in (run.unreadable if mode else notes_of(run))]
+        if "parents" in (run.drivers[-1].started.settings if run.drivers else ()):
+            parents = {(it.run, it.trial): it.total_s for job in run.all_jobs if (it := job.parent)}
+            notes.append(
+                f"{row['name']}: Its trials go on from {count_of(len(parents), 'earlier trial')}, with "
+                f"{format_duration(sum(parents.values()))} of training that its compute here leaves out."
+            )
         if run.written_by == "Ray":
             notes.append(
                 f"{row['name']}: Ray's folder does not say its resources, settings, code or versions."

@@ -128,9 +128,11 @@ def trial_table(run: History, jobs: Sequence[Job], board: Leaderboard, now: floa
         for job, values in zip(jobs, metrics, strict=True):
             if (ranked_by := board.value_of(job)) is not None:
                 values[objective.metric] = ranked_by
+    parents = [one_line(job.parent.trial, 32) if job.parent else "" for job in jobs]
     columns = [
         Column("trial", [label_of(job) for job in jobs], need=9),
         Column("state", [_shown_state(job) for job in jobs], need=7),
+        *[Column("continues", parents, need=2)] * any(parents),
         *_value_columns(parameters, None, MAX_PARAMETERS, need=3),
         Column(
             "iter", [str(job.last_row.report.iteration) if job.row_count else "" for job in jobs], True, 5

@@ -271,6 +271,7 @@ def _resume(
     resume: Any,
     config: ResumeConfig | None,
 ) -> None:
+    from trialhead._history.ray_import import holds_ray_run
     from trialhead._journal import is_run
     from trialhead._setup.location import parent_storage
 
@@ -283,7 +284,7 @@ def _resume(
     if name is None:
         raise ValueError("resume needs the name of the run to go on with. Pass name=.")
     storage = parent_storage(storage_path, filesystem).child(name)
-    if resume is True or is_run(storage):
+    if resume is True or is_run(storage) or holds_ray_run(storage):
         unfinished, errored = _RESUME_SUFFIXES[suffix]
         path = os.path.join(os.fspath(storage_path), name) if filesystem else storage.uri
         tuner._go_on_from(path, filesystem, config or ResumeConfig(unfinished=unfinished, errored=errored))

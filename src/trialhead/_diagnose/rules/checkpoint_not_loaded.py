@@ -1,4 +1,4 @@
-"""Attempts that were given a checkpoint, after a retry, a pause or a clone, and started over."""
+"""Attempts that were given a checkpoint, their own, a donor's or a parent's, and started over."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
 from trialhead._diagnose.trials import ids, thinned
 from trialhead._history.history import History
+from trialhead._history.parents import curve_before
 from trialhead._model.metric_names import usual_mode
-from trialhead._model.specs import Objective
+from trialhead._model.specs import Objective, Parent
 from trialhead._model.units import count_of
-from trialhead._model.values import flatten, is_number
+from trialhead._model.values import Values, flatten, is_number
 
 CODE = "checkpoint-not-loaded"
 MAX_JOBS, MAX_ATTEMPTS, MAX_POINTS = 40, 5, 30
@@ -60,7 +61,10 @@ class _Resume(NamedTuple):
 
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
-    jobs = thinned(run.all_jobs.where("attempts", lambda count: count > 1), MAX_JOBS)
+    continues = bool(run.drivers) and "parents" in run.drivers[-1].started.settings
+    jobs = thinned(run.all_jobs.where("attempts", lambda count: count > (not continues)), MAX_JOBS)
+    if idle := [job for job in jobs if job.parent and not job.row_count and _returned(job)]:
+        yield _nothing_to_do(run, idle)
     resumes = [it for job in jobs if not job.linked_runs for it in _resumes(run, job)]
     # A driver of format 1, which has no provenance, did not record requests.
     unasked = [
@@ -84,6 +88,27 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         yield _finding(run, [first, *(it for it, _ in back if it is not first)], score, "", fix)
 
 
+def _returned(job: Job) -> bool:
+    return job.status == "TERMINATED" and job.reason is not None and job.reason.kind == "finished"
+
+
+def _nothing_to_do(run: History, jobs: list[Job]) -> Finding:
+    parent, first = jobs[0].parent, w.capital(w.name(run, jobs[0]))
+    assert parent
+    return Finding(
+        "nothing-to-continue",
+        "warning",
+        w.sentence(f"{w.who(run, jobs)} returned without a report, so there is no new result"),
+        (f"{first} was given {_given(parent)}, from iteration {parent.iteration}.",),
+        "If training ends at a number in the config, raise it:\ntune.continue_from(results, epochs=...)",
+        ids(jobs),
+    )
+
+
+def _given(parent: Parent) -> str:
+    return f"the checkpoint of its parent, trial {w.clip(parent.trial, 40)}"
+
+
 def _is_clear(score: _Course) -> bool:
     is_above_noise = score.noise is not None and abs(score.saved - score.first) > CLEAR_GAIN * score.noise
     return is_above_noise or score.is_retraced
@@ -92,24 +117,29 @@ def _is_clear(score: _Course) -> bool:
 def _resumes(run: History, job: Job) -> Iterator[_Resume]:
     rows = run.rows(job)
     for attempt in job.attempts[-MAX_ATTEMPTS:]:
-        if attempt.resume_from is None or attempt.first_row is None or attempt.first_row >= len(rows):
+        first = attempt.first_row
+        if first is None or first >= len(rows) or rows[first].attempt.number != attempt.number:
             continue
-        checkpoint, resumed = run.every_checkpoint[attempt.resume_from], rows[attempt.first_row]
-        if checkpoint.row and resumed.attempt.number == attempt.number:
+        later = _flat(run, rows[first : first + RETRACED])
+        if attempt.resume_from is None:
+            if curve := curve_before(run, job):
+                points = [*curve[:RETRACED], *curve[RETRACED:][-MAX_POINTS:]]
+                yield _Resume(job, attempt, *_courses(run, job, [it.metrics() for it in points], later))
+        elif (checkpoint := run.every_checkpoint[attempt.resume_from]).row:
             past = run.rows(run.every_job[checkpoint.job])
             before = bisect_left(range(len(past)), checkpoint.row.report.t, key=lambda at: past[at].report.t)
             earlier = [*past[: min(before, RETRACED)], *past[max(RETRACED, before - MAX_POINTS) : before]]
-            later = rows[attempt.first_row : attempt.first_row + RETRACED]
-            yield _Resume(job, attempt, *_courses(run, job, [*earlier, checkpoint.row], later))
+            yield _Resume(job, attempt, *_courses(run, job, _flat(run, [*earlier, checkpoint.row]), later))
+
+
+def _flat(run: History, rows: Sequence[Row]) -> list[Values]:
+    return [flatten(row.report.metrics, run.spec.delimiter) for row in rows]
 
 
 def _courses(
-    run: History, job: Job, earlier: Sequence[Row], later: Sequence[Row]
+    run: History, job: Job, reports: list[Values], after: list[Values]
 ) -> tuple[_Course | None, _Course | None]:
     """Of a counter such as the epoch, and of a score."""
-    reports, after = (
-        [flatten(it.report.metrics, run.spec.delimiter) for it in rows] for rows in (earlier, later)
-    )
     resumed = after[0]
     names = [name for name, item in resumed.items() if is_number(item) and is_number(reports[-1].get(name))]
     counter = score = None
@@ -138,13 +168,16 @@ def _courses(
 
 def _finding(run: History, cases: list[_Resume], course: _Course | None, cause: str, fix: str) -> Finding:
     job, attempt = cases[0].job, cases[0].attempt
-    assert attempt.resume_from is not None
-    checkpoint = run.every_checkpoint[attempt.resume_from]
-    folder = checkpoint.path.rpartition("/")[2]
-    donor = f" of {w.name(run, run.every_job[checkpoint.job])}" * (checkpoint.job != job.id)
+    if attempt.resume_from is None:
+        assert job.parent
+        given = _given(job.parent)
+    else:
+        checkpoint = run.every_checkpoint[attempt.resume_from]
+        given = checkpoint.path.rpartition("/")[2]
+        given += f" of {w.name(run, run.every_job[checkpoint.job])}" * (checkpoint.job != job.id)
     jobs = list({it.job.id: it.job for it in cases}.values())
     evidence = [
-        f"Attempt {attempt.number} of {w.name(run, job)} was given {folder}{donor}, from iteration "
+        f"Attempt {attempt.number} of {w.name(run, job)} was given {given}, from iteration "
         f"{attempt.start_iteration}{', and ' + cause if cause else ''}.",
     ]
     if course:

@@ -24,7 +24,7 @@ DRAWN_DIGITS = 14  # Nobody types so many.
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     jobs = run.searched().where("cancelled", not_)[:FIRST_TRIALS]
-    if len(jobs) < 2 or run.state.has_clones:
+    if len(jobs) < 2 or run.state.has_clones or jobs[0].parent:  # Then a config is not all that differs.
         return
     groups: dict[int, list[int]] = {}
     for job in jobs:

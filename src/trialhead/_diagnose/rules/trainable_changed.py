@@ -30,7 +30,10 @@ def _versions(run: History) -> list[str]:
     known = (
         it.code_version if it.provenance else same.get(it.code_version, it.code_version) for it in starts
     )
-    return [f"{it.code_name} (version {version})" for it, version in zip(starts, known, strict=True)]
+    versions = [f"{it.code_name} (version {version})" for it, version in zip(starts, known, strict=True)]
+    if len(starts) > 1 and starts[0].is_rays:  # Ray records none, so no change from it can be seen.
+        versions[0] = versions[1]
+    return versions
 
 
 def latest_change(run: History) -> Reason | None:

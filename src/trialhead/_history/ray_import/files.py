@@ -69,7 +69,9 @@ class Folder:
     def opening(
         self, t: float, kind: ev.RunKind, spec: RunSpec, resume: str, search: Values
     ) -> list[ev.Event]:
-        started = ev.DriverStarted(t, "", 0, "", "", "ray", (), spec, "", "", "", resume, search=search)
+        started = ev.DriverStarted(
+            t, "", 0, "", "", "ray", (), spec, "", "", "", resume, search=search, is_rays=True
+        )
         return [ev.RunCreated(t, kind, self.name, "", 0), started]
 
 

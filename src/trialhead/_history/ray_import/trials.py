@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trialhead._history.ray_import.errors import failures_in
 from trialhead._history.ray_import.files import Folder, field, without_pickles
+from trialhead._history.ray_import.pickles import record_in
 from trialhead._model.specs import Failure
 from trialhead._model.values import Values
 
@@ -20,12 +22,13 @@ class RayTrial:
     tag: str
     status: str
     config: Values
-    varied: list[str] | None  # None where the experiment's state does not have the trial.
+    varied: Values | None  # As drawn, by flat key. None where the experiment's state does not have the trial.
     stop: Values
     started_at: float | None
     rows: list[Values]
     failures: list[Failure]
     subfolders: set[str]
+    resources: str = ""  # A pickle, in hexadecimal.
 
     @property
     def length(self) -> int:
@@ -63,6 +66,9 @@ def read_trial(folder: Folder, path: str, settings: Values, runtime: Values) -> 
     retries, counted = field(settings, "max_failures", int, -1), field(runtime, "num_failures", int, 0)
     if status in ("RUNNING", "PENDING") and retries >= 0 and len(failures) > max(retries, counted):
         status = "ERROR"
+    subfolders = set(folder.storage.folders(path)) if path else set()
+    if subfolders and not any(row.get("checkpoint_dir_name") for row in rows):
+        _name_checkpoints(rows, field(field(runtime, "checkpoint_manager", dict, {}), "value", str, ""))
     return RayTrial(
         trial_id,
         field(settings, "custom_trial_name", str, "")
@@ -71,10 +77,20 @@ def read_trial(folder: Folder, path: str, settings: Values, runtime: Values) -> 
         field(settings, "experiment_tag", str, ""),
         status or ("ERROR" if failures else "UNKNOWN"),
         config or without_pickles(field(settings, "config", dict, {})),
-        list(field(settings, "evaluated_params", dict, {})) if settings else None,
+        field(settings, "evaluated_params", dict, {}) if settings else None,
         field(settings, "stopping_criterion", dict, {}),
         field(runtime, "start_time", _NUMBER, None),
         rows,
         failures,
-        set(folder.storage.folders(path)) if path else set(),
+        subfolders,
+        field(settings, "placement_group_factory", str, ""),
     )
+
+
+def _name_checkpoints(rows: list[Values], pickled: str) -> None:
+    """A class saves after its result is logged, so only the checkpoint manager knows which row has which."""
+    manager, by_iteration = record_in(pickled), {iteration_of(row): row for row in rows}
+    with suppress(AttributeError, TypeError):
+        for saved in (*manager._checkpoint_results, manager._latest_checkpoint_result):
+            if row := by_iteration.get(iteration_of(saved.metrics)):
+                row["checkpoint_dir_name"] = saved.checkpoint.path.rpartition("/")[2]

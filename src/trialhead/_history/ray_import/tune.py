@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 from trialhead._core.rows import FILLED_IN_KEYS
 from trialhead._history.ray_import.files import Folder, field, parse
 from trialhead._history.ray_import.guesses import guess_domain, guess_mode
+from trialhead._history.ray_import.pickles import record_in
 from trialhead._history.ray_import.trials import RayTrial, iteration_of, read_trial
 from trialhead._model import events as ev
 from trialhead._model.resources import Request, Slot
-from trialhead._model.specs import Failure, Objective, Reason, Retention, RunSpec
+from trialhead._model.specs import Failure, Mode, Objective, Reason, Retention, RunSpec
 from trialhead._model.values import Values, as_number, flatten, lookup
 
 TUNER = "tuner.pkl"
@@ -31,9 +33,12 @@ def is_there(folder: Folder) -> bool:
     return any(name == TUNER or _STATE.fullmatch(name) for name in folder.top_files)
 
 
-def events(folder: Folder) -> list[ev.Event]:
+def events(
+    folder: Folder, arrange: Callable[[list[RayTrial]], list[RayTrial]] | None = None
+) -> list[ev.Event]:
+    """Whoever goes on with the sweep may `arrange` its trials. It then counts as no longer running."""
     state = _latest_state(folder)
-    runner, trials = field(state, "runner_data", dict, {}), _trials(folder, state)
+    runner, trials = field(state, "runner_data", dict, {}), (arrange or list)(_trials(folder, state))
     times = [t for trial in trials for row in trial.rows if (t := field(row, "timestamp", _NUMBER, None))]
     began = field(runner, "_start_time", _NUMBER, None) or min(times, default=min(folder.top_files.values()))
     ended = max([began, *times, *(trial.started_at or began for trial in trials)])
@@ -41,7 +46,7 @@ def events(folder: Folder) -> list[ev.Event]:
     spec, search = _settings(runner, trials, varied)
     resume = f"tune.Tuner.restore({folder.storage.uri!r}, trainable).fit()"
     unfinished = not trials or any(trial.status not in ("TERMINATED", "ERROR") for trial in trials)
-    live = unfinished and _seems_live(trials, max(ended, *folder.top_files.values()))
+    live = unfinished and not arrange and _seems_live(trials, max(ended, *folder.top_files.values()))
     stops_by_rule = b"NoopStopper".hex() not in _hex(runner, "_stopper")
     story = _Story(began, live, max((trial.length for trial in trials), default=0), stops_by_rule, runner)
     found = folder.opening(began, "tune", spec, resume, search)
@@ -52,6 +57,19 @@ def events(folder: Folder) -> list[ev.Event]:
     if unfinished:
         return [*found, ev.DriverStopped(ended, "interrupted", _CUT_OFF)]
     return [*found, ev.DriverStopped(ended, "finished", Reason("finished", "every trial had ended"))]
+
+
+def stated_objective(folder: Folder) -> tuple[str | None, Mode | None]:
+    """The metric and the mode that the `Tuner` or its plug-ins were given."""
+    tuner = record_in(folder.storage.read(TUNER)) if TUNER in folder.top_files else None
+    config = tuner.get("_tune_config") if isinstance(tuner, dict) else None
+    givers = (config, getattr(config, "scheduler", None), getattr(config, "search_alg", None))
+
+    def given(name: str) -> Any:
+        found = (getattr(giver, key, None) for giver in givers for key in (name, f"_{name}"))
+        return next((it for it in found if isinstance(it, str)), None)
+
+    return given("metric"), given("mode") if given("mode") in ("min", "max") else None
 
 
 def _latest_state(folder: Folder) -> Values:

@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from trialhead._core.state import Job, RunState
 from trialhead._history.history import History
 from trialhead._history.ray_import import train, tune
@@ -14,6 +16,7 @@ from trialhead._journal.objects import Objects
 from trialhead._journal.secrets import hide_stored_secrets
 from trialhead._model import events as ev
 from trialhead._model.errors import NotARunError
+from trialhead._model.specs import Objective
 from trialhead._storage import Storage, open_storage
 
 NEARBY_SHOWN = 8
@@ -43,6 +46,16 @@ class RayHistory(History):
         if self.outcome == "running" and job.status in ("PENDING", "PAUSED"):
             return "something that Ray does not record"
         return super().waiting_for(job)
+
+
+def without_guessed_mode(run: History) -> History:
+    """For results, which have no place to say that the best was picked by a guess."""
+    if run.written_by == "Ray" and run.kind == "tune":
+        metric, mode = tune.stated_objective(Folder(run.storage))
+        metric = metric or (run.spec.objective.metric if run.spec.objective else run.spec.metric)
+        objective = Objective(metric, mode) if metric and mode else None
+        run.state.spec = replace(run.spec, objective=objective, metric=None if objective else metric)
+    return run
 
 
 def holds_ray_run(storage: Storage) -> bool:

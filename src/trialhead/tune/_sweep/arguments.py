@@ -15,6 +15,7 @@ from trialhead.tune.trainable.util import WrappedFunction, call_problem, is_clas
 
 if TYPE_CHECKING:
     from trialhead._history import History
+    from trialhead._history.parents import Origin
     from trialhead.tune.confirm import Confirm
 
 _TRAINER_ADVICE = """A trainer can't be given to Tuner. Build it inside a function, which gets each config:
@@ -67,3 +68,4 @@ class Sweep(Struct):
     resume: ResumeConfig | None = None
     num_samples: int | None = None
     confirm: Confirm | None = None
+    origins: list[Origin] = []  # Of `continue_from`.

@@ -15,7 +15,6 @@ from trialhead._history import History, frames, open_run
 from trialhead._model.errors import NotARunError
 from trialhead._model.values import flatten
 from trialhead._result import Result
-from trialhead._storage import open_storage
 from trialhead.tune.checkpoint import Checkpoint
 from trialhead.tune.experiment.trial import Trial
 from trialhead.tune.result_grid import ResultGrid
@@ -27,14 +26,10 @@ if TYPE_CHECKING:
 def open_sweep(path: str | os.PathLike[str], filesystem: Any, trust: bool = False) -> History:
     try:
         return open_run(path, filesystem, trust=trust)
-    except NotARunError:
-        storage = open_storage(path, filesystem)
-        if not storage.exists("tuner.pkl"):
-            raise
-    raise ValueError(
-        f"{storage.uri} was written by Ray, and only Ray can load its state. Read it with `trialhead why`. "
-        "To search on from there, start a new run with its best configs as points_to_evaluate."
-    )
+    except NotARunError as not_ours:
+        from trialhead._history.ray_import.view import open_ray_folder, without_guessed_mode
+
+        return without_guessed_mode(open_ray_folder(path, not_ours, filesystem))
 
 
 def _best_of_others(
@@ -179,7 +174,7 @@ class ExperimentAnalysis:
         return {trial.trial_id: frames.history(trial._run, trial._job) for trial in self.trials}
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> DataFrame:
-        """Returns one row for each trial that reported: its last, or its best if an argument is given.
+        """Returns one row for each trial: its last report, or its best if an argument is given.
 
         Args:
             metric: What to rank by. By default, `default_metric`.

@@ -134,7 +134,8 @@ class Trial:
         from trialhead.tune.checkpoint import Checkpoint
 
         if self._job.resume_from is None:
-            return None
+            parent = self._job.parent
+            return checkpoint_at(self._run.storage, parent.checkpoint, Checkpoint) if parent else None
         stored = self._run.every_checkpoint[self._job.resume_from]
         if self._checkpoint is None or self._checkpoint[0] != (stored.id, stored.path):
             handle = checkpoint_at(self._run.storage, stored.path, Checkpoint)
@@ -143,7 +144,7 @@ class Trial:
 
     def has_checkpoint(self) -> bool:
         """Returns whether it has a checkpoint to resume from."""
-        return self._job.resume_from is not None
+        return self._job.resume_from is not None or self._job.parent is not None
 
     @property
     def placement_group_factory(self) -> PlacementGroupFactory:

@@ -53,9 +53,9 @@ def values_of(
 
 def _stored(path: str | os.PathLike[str]) -> list[tuple[Any, Any]]:
     from trialhead._core.rows import last_result_of
-    from trialhead._history import open_run
+    from trialhead._history.folders import open_any_run
 
-    run = open_run(path)
+    run = open_any_run(path)
     state, jobs = run.state, run.all_jobs
     return [(job.config, None if job.status == "ERROR" else last_result_of(state, job)) for job in jobs]
 
