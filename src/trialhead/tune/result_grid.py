@@ -160,7 +160,7 @@ class ResultGrid:
         return list(map(self._result_of, jobs))
 
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> DataFrame:
-        """Returns one row for each trial that reported: its last report, or else its best.
+        """Returns one row for each trial: its last report or else its best, if it has reported.
 
         Each row also has the trial's `state`, `stop_reason` and `error`. Where a metric has one of these
         names, it keeps it, and the trial's column is named as in `trial/error`.
@@ -173,14 +173,19 @@ class ResultGrid:
 
         objective = self._objective(filter_metric, filter_mode) if filter_metric or filter_mode else None
         run, reporting, records, ranked = self._run, self._jobs.where("row_count"), [], False
-        for job in reporting:
+        for job in self._jobs:
+            if not job.row_count:
+                records.append(
+                    {**frames.flat(run, {"trial_id": job.id, "config": job.config}), "logdir": job.id}
+                )
+                continue
             best = ranking.best_row(run, job, objective) if objective else None
             ranked = ranked or best is not None
             records.append({**frames.flat_result(run, job, best or job.last_row), "logdir": job.id})
         if objective and reporting and not ranked and not any(objective.metric in row for row in records):
             raise ValueError(ranking.why_no_best(run, reporting, objective))
         names = {it: f"trial/{it}" if any(it in row for row in records) else it for it in ENDING_COLUMNS}
-        for row, job in zip(records, reporting, strict=True):
+        for row, job in zip(records, self._jobs, strict=True):
             row.update({names[key]: value for key, value in ending_of(job).items()})
         return frames.frame_of(records)
 

@@ -13,6 +13,7 @@ from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig, as_run_co
 
 if TYPE_CHECKING:
     from trialhead._history import History
+    from trialhead.tune.continuation import Continuation
     from trialhead.tune.result_grid import ResultGrid
 
 
@@ -22,6 +23,7 @@ class Tuner:
     Args:
         trainable: A function of the config, a `Trainable` subclass, or the name that one is registered as.
         param_space: The config, with domains such as `tune.uniform` in place of the values to search.
+            Or what `tune.continue_from` returns.
         tune_config: What to optimise, and how to search.
         run_config: Where the sweep is stored, when its trials stop, and what it shows.
 
@@ -39,11 +41,17 @@ class Tuner:
         self,
         trainable: Any = None,
         *,
-        param_space: Mapping[str, Any] | None = None,
+        param_space: Mapping[str, Any] | Continuation | None = None,
         tune_config: TuneConfig | None = None,
         run_config: RunConfig | None = None,
     ) -> None:
         checked_trainable(trainable)
+        origins = []
+        if not isinstance(param_space, Mapping | None):
+            from trialhead.tune.continuation import Continuation
+
+            if isinstance(param_space, Continuation):
+                origins, param_space = param_space.origins, param_space.space
         check_type("param_space", param_space, Mapping, "a dict")
         check_type("tune_config", tune_config, TuneConfig, "a trialhead.tune.TuneConfig")
         self._sweep = Sweep(
@@ -51,6 +59,7 @@ class Tuner:
             None if param_space is None else dict(param_space),
             tune_config,
             None if run_config is None else as_run_config(run_config),
+            origins=origins,
         )
         self._run: History | None = None
 
@@ -62,7 +71,7 @@ class Tuner:
         resume_unfinished: bool = True,
         resume_errored: bool = False,
         restart_errored: bool = False,
-        param_space: Mapping[str, Any] | None = None,
+        param_space: Mapping[str, Any] | Continuation | None = None,
         storage_filesystem: Any = None,
         *,
         num_samples: int | None = None,
@@ -71,7 +80,8 @@ class Tuner:
     ) -> Tuner:
         """Opens the run in `storage_path/name`, wherever that folder is now. `fit` then goes on with it.
 
-        It loads the run's pickles, so restore only runs that you trust.
+        It loads the run's pickles, so restore only runs that you trust. A sweep that Ray wrote goes on in
+        the same folder, and Ray's files stay as they are.
 
         Args:
             path: The run's folder or URI. Under a reused name, `path/sweep-1` is the first sweep.
@@ -108,7 +118,7 @@ class Tuner:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
-        """Whether there is a run at `path`.
+        """Whether there is a run at `path`, or a sweep of Ray's.
 
         Args:
             path: A run's folder or URI.
@@ -119,7 +129,9 @@ class Tuner:
         from trialhead._storage import open_storage
 
         storage, number = locate_sweep(open_storage(path, storage_filesystem))
-        return is_run(storage) if number is None else 1 <= number <= len(read_each_sweep(storage))
+        if number is not None:
+            return 1 <= number <= len(read_each_sweep(storage))
+        return is_run(storage) or storage.exists("tuner.pkl")
 
     def fit(self) -> ResultGrid:
         """Runs the sweep. Failed trials don't raise: see `ResultGrid.errors`. Ctrl-C stops it and returns."""

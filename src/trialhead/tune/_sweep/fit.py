@@ -10,6 +10,8 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from trialhead._checkpoints.checkpoint import Checkpoint, storage_of
 from trialhead._driver.loop import Driver, DriverConfig
 from trialhead._driver.run import Environment, RunView
@@ -45,6 +47,8 @@ _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDict
 
 
 def fit(sweep: Sweep, environment: Environment | None = None) -> History:
+    if sweep.stored and _is_still_rays(sweep.stored):
+        _take_over(sweep, sweep.stored)
     stored = sweep.stored
     secrets = stored.objects.secrets if stored else Secrets()
     with secrets.hidden_in_errors(), Driver(environment) as driver:
@@ -78,8 +82,12 @@ def fit(sweep: Sweep, environment: Environment | None = None) -> History:
         run = driver.open(storage, objects)
         run.state.only_sweep = stored.state.only_sweep if stored else None
         is_used = created is not None and (created.run_id, id(settings.searcher)) in _used
-        source = _source(run, settings, seed, is_fresh=not is_used)
         before = stored.state.drivers[-1].started if stored else None
+        source = _source(run, settings, seed, is_fresh=not is_used)
+        if sweep.origins or (before and "parents" in before.settings):
+            from trialhead.tune._sweep.parents import ContinuedSource
+
+            source = ContinuedSource(run, sweep, settings, recipe)
         change = None
         if stored and before:
             made = stored.state.searched_before(stored.state.jobs_made)
@@ -109,6 +117,8 @@ def adopt(stored: History, param_space: dict[str, Any] | None) -> None:
         raise ValueError(
             f"{stored.storage.uri} was cut off before it began. Start it again with Tuner(...).fit()."
         )
+    if _is_still_rays(stored):
+        return
     stored.objects.trusted = stored.objects.reveals = True
     if param_space is None:
         return
@@ -119,6 +129,22 @@ def adopt(stored: History, param_space: dict[str, Any] | None) -> None:
             f"{sorted(before - now)}. To search another space, start a new run."
         )
     to_recipe(param_space, stored.objects, "param_space")
+
+
+def _is_still_rays(stored: History) -> bool:
+    last = stored.drivers[-1]
+    return stored.written_by == "Ray" or (last.started.is_rays and not last.stopped)
+
+
+def _take_over(sweep: Sweep, stored: History) -> None:
+    from trialhead.tune._sweep import ray_takeover
+
+    ray_takeover.fill_in(sweep)
+    objects = Objects(stored.storage)
+    with objects.secrets.hidden_in_errors():
+        settings = _settings(replace(sweep, stored=None), objects)
+        recipe = _recipe(settings, objects)
+        sweep.stored = ray_takeover.take_over(stored, settings, recipe, objects, _new_seed(settings))
 
 
 def _locate(sweep: Sweep) -> tuple[Storage, str, bool]:

@@ -316,7 +316,16 @@ class TunePolicy:
         suggestion = None if proposal.suggestion is None else objects.capture(proposal.suggestion)
         folder, too_large = self._folder_for(trial), proposal.refusal("is too large for the run's journal")
         yield cmd.Submit(
-            draft.id, draft.name, folder, request, config, varied, tag, suggestion, str(too_large)
+            draft.id,
+            draft.name,
+            folder,
+            request,
+            config,
+            varied,
+            tag,
+            suggestion,
+            str(too_large),
+            proposal.parent,
         )
         if self._scheduler_chooses and (drawn := objects.capture(trial.config)) != config:
             kept, reason = trial.config, Reason("scheduler", "the scheduler filled in its config")
@@ -406,6 +415,7 @@ class TunePolicy:
         jobs = list(self._state.jobs.values())
         if (
             len(jobs) > 1
+            and not jobs[0].parent
             and is_constant(self._settings.space)
             and all(j.config == jobs[0].config for j in jobs)
         ):
