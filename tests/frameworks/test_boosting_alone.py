@@ -7,7 +7,7 @@ import pytest
 
 from tests.frameworks.harness import fit, rank
 from tests.support.sweeps import sweep
-from trialhead import tune
+from trialhead import train, tune
 from trialhead.train import lightgbm as our_lightgbm
 from trialhead.train import xgboost as our_xgboost
 
@@ -191,3 +191,20 @@ def test_scores_that_are_no_mean_of_rows_are_those_of_lightgbm_alone_on_all_rows
         for key, alone in scores(*case).items():
             assert result.return_value[key] == pytest.approx(alone, rel=1e-5), key
             assert result.metrics[key] == pytest.approx(alone[-1], rel=1e-5), key
+
+
+def test_a_metric_that_reads_one_ranks_array_raises_rather_than_becoming_a_mean(tmp_path):
+    def loop():
+        import lightgbm
+
+        def largest_error(predicted, data):
+            return "largest", np.abs(predicted - Y[mine(FIT)]).max(), False
+
+        params = {"tree_learner": "data", "pre_partition": True, "num_threads": 1, "verbose": -1}
+        data = lightgbm.Dataset(X[mine(FIT)], Y[mine(FIT)])
+        callbacks = [our_lightgbm.RayTrainReportCallback()]
+        params |= our_lightgbm.get_network_params()
+        lightgbm.train(params, data, 1, [data], feval=largest_error, callbacks=callbacks)
+
+    with pytest.raises(train.TrainingFailedError, match="no array of one worker's own"):
+        fit(our_lightgbm.LightGBMTrainer, tmp_path, loop)
