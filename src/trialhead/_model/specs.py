@@ -41,6 +41,9 @@ class RetryLimits(Struct, frozen=True, omit_defaults=True):
     preemption: int | None = None
 
 
+TrainerKind = Literal["train", "rl"]
+
+
 class RunSpec(Struct, frozen=True, omit_defaults=True):
     objective: Objective | None = None
     metric: str | None = None  # Where one was named without a mode.
@@ -52,6 +55,7 @@ class RunSpec(Struct, frozen=True, omit_defaults=True):
     attempt_timeout_s: float | None = None
     delimiter: str = "/"
     repeat: int = 1  # How often a `Repeater` runs each config.
+    trainer: TrainerKind | None = None  # None for a sweep, and in runs that were stored without it.
     objectives: tuple[Objective, ...] = ()  # Two or more, or none. Their front is the best.
 
 
