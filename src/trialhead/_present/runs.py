@@ -14,6 +14,7 @@ from trialhead._history.errors import final_failure
 from trialhead._history.folders import open_any_run, runs_in
 from trialhead._history.frames import flat, metrics_of
 from trialhead._history.history import History
+from trialhead._history.parents import curve_before
 from trialhead._history.ranking import check_mode, entries_of, name_the_keys
 from trialhead._model.errors import TrialheadError
 from trialhead._model.specs import Objective
@@ -152,13 +153,19 @@ def trial_rows(run: History) -> Iterator[Values]:
         steps = (job.last.report.iteration, job.last.report.total_s) if job.last else (0, None)
         ending = ending_of(job) | ({"state": "unknown"} if run.outcome == "unknown" else {})
         config = flat(run, {"config": job.result_config}) if job.result_config else {}
+        parent = {"parent": job.parent.trial, "parent_run": job.parent.run} if job.parent else {}
         yield _joined(
-            {"id": job.id, **ending, **dict(zip(_STEP_COLUMNS, steps, strict=True)), **config}, latest
+            {"id": job.id, **ending, **parent, **dict(zip(_STEP_COLUMNS, steps, strict=True)), **config},
+            latest,
         )
 
 
 def report_rows(run: History) -> Iterator[Values]:
+    """A continued trial's begin with its parents' reports, which say whose they are in `inherited_from`."""
     for job in trials_of(run):
+        for point in curve_before(run, job):
+            ours = {"id": job.id, "training_iteration": point.iteration, "time_total_s": point.total_s}
+            yield _joined(ours | {"inherited_from": point.result["trial_id"]}, point.metrics())
         for row in run.rows(job):
             ours = {
                 "id": job.id,

@@ -49,7 +49,7 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         elif kind in reason.facts:
             summary = f"{facts.written_by} deleted {count}{freed} under {kind}={reason.facts[kind]}."
         else:
-            summary = f"{facts.written_by} deleted {count}: {reason}."
+            summary = f"{'Ray' if listed[0].is_rays else 'trialhead'} deleted {count}: {reason}."
         evidence = [_line(run, checkpoint) for checkpoint in listed]
         if gone.count > len(listed):
             evidence.append(w.other_checkpoints(gone.count - len(listed), facts))
