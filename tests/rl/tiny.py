@@ -101,13 +101,23 @@ def assert_same_training(result, expected, start):
 
 
 def watched(watch):
-    """The usual generator, which first calls `watch(model, version, requests)`."""
-    from trialhead.rl._generators.sampler import TransformersGenerator
+    """A user's own generator: the usual sampler, which first calls `watch(model, version, requests)`."""
+    from trialhead.rl._generators.decoding import SlotBatch
+    from trialhead.rl._generators.sampler import Sampler
 
-    class Watched(TransformersGenerator):
+    class Watched:
+        def __init__(self, model, tokenizer):
+            self.model = model
+            self.sampler = Sampler(model, tokenizer, {tokenizer.eos_token_id}, SlotBatch, 256)
+
         def generate(self, requests, version):
-            watch(self._model, version, requests)
-            return super().generate(requests, version)
+            watch(self.model, version, requests)
+            replies = {}
+            for number, request in enumerate(requests):
+                self.sampler.submit(number, request, is_last=True)
+            while len(replies) < len(requests):
+                replies.update(self.sampler.step())
+            return [replies[number] for number in range(len(requests))]
 
     return Watched
 

@@ -25,7 +25,7 @@ class Ranks:
         # Every rank must make every group, member or not.
         self.gradients = dist.new_group(learners, backend=spec.learner_backend)
         self.among_learners = dist.new_group(learners, timeout, "gloo")
-        self.orders = dist.new_group(linked, timeout, "gloo")
+        self.requests = dist.new_group(linked, timeout, "gloo")
         self.results = dist.new_group(linked, timeout, "gloo")
         self.weights = dist.new_group(linked, backend=spec.weights_backend)
 

@@ -42,8 +42,8 @@ class PromptBatches:
         while len(self._under_way) <= min(bound, algorithm.steps - step):
             start = self.position + len(self._under_way) * size
             draws = tuple((number, self._row_at(number)) for number in range(start, start + size))
-            order = RolloutRequest(draws, algorithm.samples_per_prompt, algorithm.temperature)
-            self._under_way.append(self._rollouts.submit(order))
+            request = RolloutRequest(draws, algorithm.samples_per_prompt, algorithm.temperature)
+            self._under_way.append(self._rollouts.submit(request))
         groups = self._under_way.popleft()()
         settle(groups, self._spec.task)
         self.position += size

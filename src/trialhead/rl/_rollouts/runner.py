@@ -1,16 +1,16 @@
-"""Plays a batch of episodes with a generator."""
+"""Runs a batch of episodes: passes their turns to a generator, and its replies back, as each is ready."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from trialhead.rl._envs.pool import SandboxPool
 from trialhead.rl._episodes.batch import EpisodeBatch, Turn
 from trialhead.rl._episodes.chat import Chat
+from trialhead.rl._generators.protocol import StreamingGenerator
 from trialhead.rl._records import Group
 from trialhead.rl._spec import RunSpec
-from trialhead.rl.generation import GenerationRequest, Generator
+from trialhead.rl.generation import GenerationRequest
 
 
 class RolloutRequest(NamedTuple):
@@ -29,37 +29,30 @@ class RolloutRequest(NamedTuple):
 
 class EpisodeRunner:
     def __init__(
-        self, spec: RunSpec, chat: Chat, generator: Generator, pool: SandboxPool, context: float
+        self, spec: RunSpec, chat: Chat, generator: StreamingGenerator, pool: SandboxPool, context: float
     ) -> None:
-        self._spec, self._chat, self._generator, self._pool = spec, chat, generator, pool
-        self._context = context
+        self._spec, self._chat, self._pool, self._context = spec, chat, pool, context
+        self.generator = generator
 
-    def play(self, order: RolloutRequest, version: int) -> list[Group]:
-        spec, size = self._spec, self._spec.generation_batch_size
+    def run(self, request: RolloutRequest, version: int) -> list[Group]:
+        generator, algorithm = self.generator, self._spec.algorithm
+        draws, samples, temperature, evaluating = request
         batch = EpisodeBatch(
-            spec, self._chat, self._pool, self._context, order.draws, order.samples, order.evaluating, version
+            self._spec, self._chat, self._pool, self._context, draws, samples, evaluating, version
         )
+        stop, sampling = tuple(algorithm.stop), dict[int, Turn]()
         while not batch.finished:
-            turns = batch.turns(wait=True)
-            while batch.calling:
+            turns = batch.turns(wait=not sampling)
+            while generator.lockstep and batch.calling:
                 turns += batch.turns(wait=True)
-            turns.sort()
-            for start in range(0, len(turns), size):
-                self._reply(batch, turns[start : start + size], order.temperature, version)
+            for turn in turns:
+                sampling[turn.episode] = turn
+                wanted = GenerationRequest(
+                    turn.tokens, turn.max_new_tokens, temperature, stop, turn.seed, algorithm.top_p
+                )
+                generator.submit(turn.episode, wanted, turn.is_last)
+            for episode, completion in generator.step() if sampling else ():
+                batch.reply(sampling.pop(episode), completion)
+            for episode in batch.ended():
+                generator.release(episode)
         return batch.groups
-
-    def _reply(self, batch: EpisodeBatch, turns: Sequence[Turn], temperature: float, version: int) -> None:
-        stop = tuple(self._spec.algorithm.stop)
-        requests = [
-            GenerationRequest(it.tokens, it.max_new_tokens, temperature, stop, it.seed) for it in turns
-        ]
-        completions = self._generator.generate(requests, version)
-        if len(completions) != len(turns) or not all(
-            0 < len(each.tokens) == len(each.logprobs) for each in completions
-        ):
-            raise ValueError(
-                "generate must return a Completion for each request, with at least one token, and a "
-                "log-probability for each token."
-            )
-        for turn, completion in zip(turns, completions, strict=True):
-            batch.reply(turn, completion)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -12,36 +13,32 @@ from trialhead import train
 from trialhead.rl import _models
 from trialhead.rl._envs.pool import SandboxPool
 from trialhead.rl._episodes.chat import load_chat
-from trialhead.rl._generators.sampler import TransformersGenerator
+from trialhead.rl._generators.create import create_generator
 from trialhead.rl._learning import saving
 from trialhead.rl._learning.learner import Learner
 from trialhead.rl._notes import note
 from trialhead.rl._ranks import Ranks
-from trialhead.rl._records import Group
-from trialhead.rl._rollouts.placement import (
-    ColocatedRollouts,
-    RemoteRollouts,
-    Rollouts,
-    RolloutWorker,
-    Sample,
-)
-from trialhead.rl._rollouts.runner import EpisodeRunner, RolloutRequest
+from trialhead.rl._rollouts.placement import ColocatedRollouts, RemoteRollouts, Rollouts, RolloutWorker
+from trialhead.rl._rollouts.runner import EpisodeRunner
 from trialhead.rl._spec import RunSpec
-from trialhead.rl._worker.loop import Loop
+from trialhead.rl._worker.loop import Loop, scratch_folder
+from trialhead.rl.generation import VLLM
+from trialhead.train._run.program import active_session
 
 
 def work(spec: RunSpec, pool: SandboxPool) -> None:
-    rank = _Rank(spec, pool)
-    if dist.get_rank() < spec.learners:
-        rank.learn()
-    else:
-        rank.sample()
+    with contextlib.ExitStack() as cleanup:
+        rank = _Rank(spec, pool, cleanup)
+        if dist.get_rank() < spec.learners:
+            rank.learn()
+        else:
+            rank.sample()
     dist.barrier()  # No rank may close its sockets while another still reads from them.
 
 
 class _Rank:
-    def __init__(self, spec: RunSpec, pool: SandboxPool) -> None:
-        self._spec, self._pool, self._ranks = spec, pool, Ranks(spec)
+    def __init__(self, spec: RunSpec, pool: SandboxPool, cleanup: contextlib.ExitStack) -> None:
+        self._spec, self._pool, self._ranks, self._cleanup = spec, pool, Ranks(spec), cleanup
         self._context = _models.context_length(spec)
         self._chat = load_chat(spec)
         torch.manual_seed(spec.seed)
@@ -52,32 +49,31 @@ class _Rank:
         checkpoint = train.get_checkpoint()
         with checkpoint.as_directory() if checkpoint else contextlib.nullcontext() as folder:
             learner, progress = saving.open_learner(spec, ranks, folder)
-        Loop(spec, learner, self._rollouts(learner), self._chat, progress, rows).run()
+            has_model = folder is not None and os.path.isdir(os.path.join(folder, "model"))
+        Loop(spec, learner, self._rollouts(learner), self._chat, progress, rows).run(has_model)
 
     def sample(self) -> None:
-        model = self._sampling_copy()
-        RolloutWorker(self._ranks, model, self._play_with(model), self._spec.max_staleness > 0).serve()
+        RolloutWorker(self._ranks, self._runner(), self._spec.max_staleness > 0).serve()
 
     def _rollouts(self, learner: Learner) -> Rollouts:
         if self._spec.rollout_workers:
             return RemoteRollouts(self._ranks, learner)
-        copy = self._sampling_copy() if self._spec.sharded else None
-        return ColocatedRollouts(
-            self._ranks, learner, self._play_with(learner.model if copy is None else copy), copy
+        # Replies end at different times, so a sharded model, whose passes are collectives, can't sample.
+        shares_model = not self._spec.sharded and not isinstance(self._spec.generator, VLLM)
+        runner = self._runner(learner.model if shares_model else None)
+        return ColocatedRollouts(self._ranks, learner, runner, shares_model)
+
+    def _runner(self, learners_model: Any = None) -> EpisodeRunner:
+        spec, scratch = self._spec, self._cleanup.enter_context(scratch_folder("rl-generator-"))
+        generator = create_generator(
+            spec, self._chat, self._ranks.device, scratch, self._tell, learners_model
         )
+        self._cleanup.callback(generator.close)
+        return EpisodeRunner(spec, self._chat, generator, self._pool, self._context)
 
-    def _sampling_copy(self) -> Any:
-        return _models.load_for_sampling(self._spec, self._ranks.device)
-
-    def _play_with(self, model: Any) -> Sample:
-        generator = (self._spec.generator or TransformersGenerator)(model, self._chat.tokenizer)
-        runner = EpisodeRunner(self._spec, self._chat, generator, self._pool, self._context)
-
-        def play(order: RolloutRequest, version: int) -> list[Group]:
-            with torch.no_grad():
-                return runner.play(order, version)
-
-        return play
+    def _tell(self, message: str) -> None:
+        if self._ranks.rank == min(self._ranks.rollout_ranks, default=0):
+            active_session("report").note("info", "rl-slow-sampler", message)
 
     def _usable_rows(self) -> tuple[list[int], list[int]]:
         """Checked before any weights are loaded, so that a bad row costs seconds."""
