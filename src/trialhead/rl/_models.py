@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 import os
 import warnings
@@ -16,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import logging
 
 from trialhead.rl._spec import RunSpec
+from trialhead.rl.generation import VLLM
 
 _CPU = torch.device("cpu")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -43,7 +43,8 @@ def declared_end_tokens(spec: RunSpec) -> list[int]:
 
 
 def context_length(spec: RunSpec) -> float:
-    return getattr(load_config(spec).get_text_config(), "max_position_embeddings", None) or math.inf
+    own = getattr(load_config(spec).get_text_config(), "max_position_embeddings", None) or math.inf
+    return min(own, (isinstance(spec.generator, VLLM) and spec.generator.max_model_len) or math.inf)
 
 
 def compute_dtype(spec: RunSpec, device: torch.device) -> torch.dtype:
@@ -220,22 +221,3 @@ def _load_adapter(model: Any, source: str) -> None:
     weights = trainable(model)
     for name, value in read_adapter(model, source).items():
         weights[name].detach().copy_(value)
-
-
-def cache_argument(model: Any) -> str:
-    """Transformers renamed it."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
-
-
-def left_padded(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
-    """The sequences end together, so the logits that matter are the last few."""
-    width = max(map(len, sequences))
-    ids = torch.tensor([[0] * (width - len(each)) + list(each) for each in sequences], device=device)
-    padding = torch.tensor([width - len(each) for each in sequences], device=device)
-    positions = torch.arange(width, device=device) - padding[:, None]
-    return {
-        "input_ids": ids,
-        "attention_mask": (positions >= 0).long(),
-        "position_ids": positions.clamp(min=0),
-    }

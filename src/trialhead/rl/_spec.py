@@ -11,7 +11,7 @@ from trialhead.rl._envs.task import Task
 from trialhead.rl._rows import Row
 from trialhead.rl.algorithms import Algorithm
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
-from trialhead.rl.generation import Generator
+from trialhead.rl.generation import VLLM, Generator
 
 # A rollout worker waits out whole updates and checkpoints. A dead rank is noticed by the runtime, at once.
 COLLECTIVE_TIMEOUT_S = 24 * 3600
@@ -27,7 +27,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     evaluation: Evaluation
     sandbox: Sandbox
     lora: LoRA | None
-    generator: Callable[[Any, Any], Generator] | None
+    generator: VLLM | Callable[[Any, Any], Generator] | None
     chat_template: str | None
     learners: int
     rollout_workers: int

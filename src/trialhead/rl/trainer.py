@@ -6,7 +6,7 @@ import dataclasses
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from trialhead._model.capture import short_repr
 from trialhead._model.checks import check_choice, check_count, check_type
@@ -17,7 +17,7 @@ from trialhead.rl._rows import Row, read_rows
 from trialhead.rl._spec import RunSpec
 from trialhead.rl.algorithms import GRPO, Algorithm
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
-from trialhead.rl.generation import Generator
+from trialhead.rl.generation import VLLM, Generator
 from trialhead.rl.reward import Reward
 from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
 
@@ -71,7 +71,8 @@ class RLTrainer:
         gradient_checkpointing: Computes each layer again in the backward pass, to save memory.
         generation_batch_size: The most replies that a worker samples at once.
         measure_kl: With `kl_coef=0`, False spares the reference model, and drops the metric `kl`.
-        generator: Makes another generation back end from `(model, tokenizer)`.
+        generator: What samples, in place of the built-in sampler: `rl.VLLM(...)`, or a function of
+            `(model, tokenizer)` that makes an `rl.Generator`.
         seed: Of the episodes' random draws.
     """
 
@@ -109,7 +110,7 @@ class RLTrainer:
         gradient_checkpointing: bool | None = None,
         generation_batch_size: int = 256,
         measure_kl: bool = True,
-        generator: Callable[[Any, Any], Generator] | None = None,
+        generator: VLLM | Callable[[Any, Any], Generator] | None = None,
         seed: int = 0,
     ) -> None:
         for package in ("torch", "transformers", *(["peft"] if lora else [])):
@@ -127,8 +128,11 @@ class RLTrainer:
         check_choice("measure_kl", measure_kl, (True, False))
         if max_prompt_tokens is not None:
             check_count("max_prompt_tokens", max_prompt_tokens)
-        if generator is not None and not callable(generator):
-            raise TypeError(f"generator is {generator!r}. Give a function or class of (model, tokenizer).")
+        is_factory = callable(generator) and cast(object, generator) is not VLLM
+        if not (generator is None or isinstance(generator, VLLM) or is_factory):
+            raise TypeError(
+                f"generator is {generator!r}. Give rl.VLLM(...), or a function of (model, tokenizer)."
+            )
         if evaluation is not None and eval_dataset is None:
             raise ValueError("evaluation is set, but there is nothing to evaluate on. Give eval_dataset.")
         if check_count("max_staleness", max_staleness, least=0) and rollouts is None:
