@@ -234,6 +234,32 @@ CASES = {
             number("rate", r"to (\S+), say"),
         )
     ],
+    "rl_failures": [
+        Case(
+            lambda folder, caught: rl(episodes=64 if caught else 40, failed_episodes=0 if caught else 24),
+            {"caught": False},
+            told("catch that and return a low reward", caught=True),
+        )
+    ],
+    "rl_held_out": [
+        Case(
+            lambda folder, slope: rl(
+                eval_step=lambda step: step, eval_episodes=500, eval_pass_at_1=lambda step: 0.5 + slope * step
+            ),
+            {"slope": -0.015},
+            told("mend the reward", slope=0.015),
+        )
+    ],
+    "rl_length_drift": [
+        Case(
+            lambda folder, growth: rl(reward=0, reply_tokens=lambda step: 10 + growth * step),
+            {"growth": 3},
+            told("penalise length", growth=0),
+        )
+    ],
+    "rl_sampler_gap": [
+        Case(lambda folder, gap: rl(logprob_gap=gap), {"gap": 0.3}, told("the same precision", gap=0.02))
+    ],
     "rl_no_signal": [
         Case(
             lambda folder, graded: rl() if graded else rl(reward=0, equal_reward_groups=1.0),
