@@ -30,7 +30,8 @@ def thinned(items: Sequence[_T], limit: int = MAX_SAMPLE) -> Sequence[_T]:
 
 
 def completed(run: History) -> JobList:
-    return run.all_jobs.among("status", "TERMINATED").where("row_count")
+    """Of the search. Runs that confirm its leaders would count those configs many times."""
+    return run.searched().among("status", "TERMINATED").where("row_count")
 
 
 def count_started(run: History) -> int:

@@ -29,8 +29,8 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         return
     repeat = run.spec.repeat  # Under a Repeater, the searcher gets one result for that many trials.
     has, needs = warmup["has"] * repeat, warmup["needs"] * repeat
-    searcher, jobs = str(search_facts(run).get("searcher") or "The searcher"), run.all_jobs
-    all_chosen = facts.outcome == "finished" or len(jobs) == run.spec.planned_jobs
+    searcher, jobs = str(search_facts(run).get("searcher") or "The searcher"), run.searched()
+    all_chosen = facts.outcome == "finished" or len(jobs) == run.searches_planned
     if not all_chosen:
         if has < needs and facts.outcome == "running":
             summary = (

@@ -46,7 +46,7 @@ class _Ranking(NamedTuple):
 
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
-    ended = run.all_jobs.among("status", "TERMINATED", "ERROR")
+    ended = run.searched().among("status", "TERMINATED", "ERROR")
     stopped = ended.among("reason", *CUTS).where("row_count")
     if not stopped:
         return
@@ -94,7 +94,7 @@ def _judge(run: History, stopped: JobList, objective: Objective) -> Finding | st
     if not cut:
         return "None of them had a finite score."
     rung = sorted(curve.times[-1] for curve in cut)[(len(cut) - 1) // 10]
-    longest = run.all_jobs.among("status", "TERMINATED", "ERROR").sorted_by("row_count", reverse=True)
+    longest = run.searched().among("status", "TERMINATED", "ERROR").sorted_by("row_count", reverse=True)
     curves = [curve_of(run, job, objective) for job in longest[:MAX_SURVIVORS]]
     curves = sorted((c for c in curves if c.times and c.times[-1] > rung), key=lambda curve: -curve.times[-1])
     went_on = f"{count_of(len(curves), 'trial')} went on past {_at(run, rung)}"
@@ -228,7 +228,7 @@ def _misled(
     return Finding(
         CODE,
         "warning",
-        f"{w.capital(w.share_of_trials(len(stopped), run.state.jobs_made))} were stopped early, from "
+        f"{w.capital(w.share_of_trials(len(stopped), len(run.searched())))} were stopped early, from "
         f"{_at(run, rung)} on, before scores show which will end best.",
         (
             *evidence,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from trialhead._diagnose import wording as w
 from trialhead._diagnose.facts import Facts, fatal_text
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import count_started
 from trialhead._history.history import History
 
 _EXPLAINED_ELSEWHERE = (
@@ -40,7 +39,7 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
             announced=True,
         )
     if (ending := run.state.search_ended) is not None:
-        ran, planned = count_started(run), run.spec.planned_jobs
+        ran, planned = len(run.searched().where("attempts")), run.searches_planned
         share = f"{ran:,} of {planned:,} trials ran" if planned else f"the search ended after {ran:,} trials"
         yield Finding(
             "search-ended",
