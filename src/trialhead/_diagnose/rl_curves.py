@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -17,11 +19,12 @@ WINDOW = 10
 MIN_STEPS = 3
 _NEAR_BEST = 0.8
 _CLEAR_RISE = 0.1
+_STANDARD_ERRORS = 3
 
 
 class Curves:
     def __init__(self, run: History, job: Job) -> None:
-        self.settings = job.config
+        self.settings, self.steps = job.config, job.row_count
         self._rows = run.rows(job)
         self._latest = self._rows[-min(WINDOW, (job.row_count + 1) // 2) :]
         self.span = f"the last {len(self._latest)} steps"
@@ -39,6 +42,30 @@ class Curves:
         if start is None or now is None or best is None or best <= start:
             return 0.0
         return (now - start) / (best - start)
+
+    def rise_since(self, step: int) -> tuple[float, float] | None:
+        """The mean reward around that step and now, if it has risen by more than its noise explains."""
+        width = max(MIN_STEPS, min(WINDOW, (self.steps - step) // 3))
+        start = max(0, step - width // 2)
+        before, now = (
+            _values(rows, "reward") for rows in (self._rows[start : start + width], self._rows[-width:])
+        )
+        if min(len(before), len(now)) < MIN_STEPS:
+            return None
+        # From the changes between neighbouring steps, to which a trend adds little.
+        changes = [b - a for values in (before, now) for a, b in itertools.pairwise(values)]
+        noise = math.sqrt(sum(change**2 for change in changes) / len(changes) / width)
+        means = sum(before) / len(before), sum(now) / len(now)
+        return means if means[1] - means[0] > _STANDARD_ERRORS * noise else None
+
+    def evaluations(self) -> list[dict[str, float]]:
+        """Each row repeats the latest, and here each stands once."""
+        rows = (row.report.metrics for row in (*thinned(self._rows), self._rows[-1]))
+        by_step = {row["eval_step"]: row for row in rows if is_number(row.get("eval_step"))}
+        return [
+            {name: value for name, value in row.items() if name.startswith("eval_") and is_number(value)}
+            for row in by_step.values()
+        ]
 
     def is_learning(self) -> bool:
         return self.progress() >= _CLEAR_RISE

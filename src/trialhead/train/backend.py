@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from trialhead._model.messages import Ranks
+from trialhead._model.specs import TrainerKind
 
 if TYPE_CHECKING:
     from trialhead._worker.session import Session
@@ -82,6 +83,7 @@ class BackendConfig:
         True
     """
 
+    _trainer: TrainerKind = "train"
     _shares_gpus = False  # Whether a rank sees the GPUs of its gang's other ranks on its node.
 
     def __init_subclass__(cls) -> None:

@@ -164,8 +164,8 @@ class Template:
                     return True, False
             except TemplateError:
                 pass
-        try:
-            self._require_all([_QUESTION, _reply(_ANSWER)], observations)
+        try:  # Twice over, since two replies in a row may be what a template refuses.
+            self._require_all([_QUESTION, _reply(_ANSWER), *observations, _reply(_ANSWER)], observations)
         except TemplateError:
             if not all(message["role"] in ROLES for message in observations):
                 raise
