@@ -69,7 +69,7 @@ def test_skyrls_multi_turn_environment_is_told_max_turns(fit, literate):
     ).metrics
     assert metrics["reward"] == pytest.approx((1 + 3 * 0.2 / 3) / 2)
     assert metrics["turns"] == metrics["env_steps"] == (1 + 3) / 2
-    assert metrics["reply_tokens"] == 2 * len("#### 4")
+    assert metrics["trained_tokens"] == 4 * len("#### 4")
 
 
 def test_an_environment_registered_in_the_driver_gets_its_config(fit, monkeypatch):
