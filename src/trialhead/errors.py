@@ -9,6 +9,7 @@ from trialhead._model.errors import (
     NodeStorageError,
     NotARunError,
     PlacementTimeoutError,
+    SlurmError,
     StorageNotSharedError,
     TrialheadError,
     WorkerStartError,
@@ -18,6 +19,6 @@ from trialhead._storage.errors import StorageError
 __all__ = [
     "ClusterConnectionError", "InfeasibleRequestError", "JournalDamagedError", "LeaseLostError",
     "MissingExtraError", "NewerFormatError", "NodeStorageError", "NotARunError", "PlacementTimeoutError",
-    "RunBusyError", "StorageError", "StorageNotSharedError", "TrialError", "TrialheadError",
+    "RunBusyError", "SlurmError", "StorageError", "StorageNotSharedError", "TrialError", "TrialheadError",
     "WorkerStartError",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""What every engine promises. Each has 2 CPUs, 2 GPUs and a licence; Ray's are not the driver's node's."""
+"""What every engine promises. Each has 2 CPUs, 2 GPUs and a licence; a cluster's are on another node."""
 
 import contextlib
 import fcntl
@@ -15,6 +15,7 @@ import pytest
 
 import trialhead
 from tests.engines.bench import Bench, request
+from tests.support import slurm_cluster
 from tests.support.ray_cluster import ADDRESS, Sandbox, patient
 from trialhead._model.errors import InfeasibleRequestError
 from trialhead._model.resources import Slot, Wait
@@ -31,18 +32,29 @@ def start_cluster(cluster):
     trialhead.init(ADDRESS, runtime_env=RUNTIME_ENV)
 
 
+def start_allocation(cluster):
+    """As in the shell that `salloc` gives on a login node. Each node has more than the job is granted."""
+    nodes = dict.fromkeys(("near", "far"), "CPUs=4 RealMemory=8000 Gres=gpu:4,licence:2")
+    cluster.start(nodes, {"main": "Nodes=ALL Default=YES"})
+    cluster.ask("salloc --no-shell --nodelist=far --cpus-per-task=2 --gres=gpu:2,licence:1")
+    os.environ["SLURM_JOB_ID"] = cluster.ask("squeue --noheader --format=%i").strip()
+    trialhead.init(runtime_env=RUNTIME_ENV)
+    assert [node.host for node in init.create_engine().nodes()] == ["far"]
+
+
 def run_locally(function):
     trialhead.init(num_cpus=2, num_gpus=2, resources={"licence": 1}, runtime_env=RUNTIME_ENV)
     function()
 
 
-@pytest.fixture(scope="module", params=["local", "ray"])
+@pytest.fixture(scope="module", params=["local", "ray", "slurm"])
 def driver(request):
     if request.param == "local":
         yield run_locally
         return
-    with Sandbox() as sandbox:
-        sandbox.call(start_cluster)
+    is_ray = request.param == "ray"
+    with Sandbox() if is_ray else slurm_cluster.Sandbox() as sandbox:
+        sandbox.call(start_cluster if is_ray else start_allocation)
         yield sandbox.call
 
 

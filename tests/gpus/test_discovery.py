@@ -8,7 +8,7 @@ import trialhead
 from tests.support import gangs
 from tests.support.gpus import GIB, StandInGpus
 from trialhead import train
-from trialhead._engines.allocators.machine import describe_machine
+from trialhead._engines.machine import describe_machine
 from trialhead._engines.settings import EngineSettings
 from trialhead._os import cgroups, gpus
 

@@ -21,14 +21,15 @@ def doctor(
     address: Annotated[
         str | None,
         typer.Option(
-            metavar="A", help='"auto" or the head\'s host:port. Default: RAY_ADDRESS, or no cluster.'
+            metavar="A", help='"auto", the head\'s host:port, or "slurm". Default: as for trialhead.init.'
         ),
     ] = None,
     storage: Annotated[
         str | None, typer.Option(metavar="URI", help="The storage_path to check. Default: ~/ray_results.")
     ] = None,
     num_nodes: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Run an all-reduce across N nodes.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="Run an all-reduce across N nodes. In a Slurm job: all."),
     ] = None,
     env_file: Annotated[str | None, typer.Option(metavar="F", help="A .env file for the workers.")] = None,
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds to wait for each step.")] = 120,
@@ -91,7 +92,13 @@ class _Report:
     def _heading(check: Check) -> str:
         if check.kind == "storage":
             return "Storage"
-        return f"Node {check.node}" if check.node else "Cluster" if check.kind == "cluster" else "Together"
+        return (
+            f"Node {check.node}"
+            if check.node
+            else "Cluster"
+            if check.kind in ("cluster", "time limit")
+            else "Together"
+        )
 
     def finish(self) -> int:
         from trialhead._model.units import count_of

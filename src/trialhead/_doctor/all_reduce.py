@@ -37,10 +37,10 @@ class _Outcome(NamedTuple):
 
 def place_ranks(prober: Prober, count: int) -> list[RankPlace] | Check:
     """One rank on each node, or two on a single one. GPUs are reserved, and an autoscaler is asked."""
-    nodes, ranks = prober.engine.nodes(), max(count, 2)
+    nodes, ranks, see = prober.engine.nodes(), max(count, 2), f"See `{prober.engine.status_command}`"
     if len(nodes) < count and not prober.engine.can_grow:
         hosts = ", ".join(node.host for node in nodes)
-        fix = "Give a cluster's --address." if prober.engine.forks_here else "See `ray status` for the rest."
+        fix = "Give a cluster's --address." if prober.engine.forks_here else f"{see} for the rest."
         return Check(KIND, "failed", f"--num-nodes is {count}, and there is only {hosts}. {fix}")
     on_gpus = sum(node.resources.get("GPU", 0) >= ranks // count for node in nodes) >= count
     if len(nodes) >= count and not on_gpus:
@@ -51,13 +51,14 @@ def place_ranks(prober: Prober, count: int) -> list[RankPlace] | Check:
         slots = prober.reserve(Request((bundle,) * ranks, "STRICT_SPREAD" if count > 1 else "STRICT_PACK"))
         by_id = {} if isinstance(slots, Wait) else prober.nodes_once_known([slot.node for slot in slots])
     except InfeasibleRequestError:
-        fix = "Lower it, or raise the autoscaler's max_workers."
+        cap = "TRIALHEAD_SLURM_MAX_NODES" if prober.engine.news else "the autoscaler's max_workers"
+        fix = f"Lower it, or raise {cap}."
         return Check(KIND, "failed", f"--num-nodes is {count}, and the cluster can't grow to that. {fix}")
     except TrialheadError as error:
         return Check(KIND, "failed", f"Could not get {count_of(count, 'node')}. {error}")
     if isinstance(slots, Wait):
         waited = f"After {prober.deadline.seconds:g} s it still waits for {slots.detail}"
-        return Check(KIND, "failed", f"Could not get {count_of(count, 'node')}. {waited}. See `ray status`.")
+        return Check(KIND, "failed", f"Could not get {count_of(count, 'node')}. {waited}. {see}.")
     return [RankPlace(by_id[slot.node], next(iter(slot.gpu_ids), None)) for slot in slots]
 
 

@@ -50,7 +50,7 @@ def _verdicts(
     free = f"; {format_bytes(seen.free_memory)} of memory free now" if seen else ""
     yield "resources", ("ok", describe(without_addresses(node.resources)) + free)
     if second is None or second.failure:
-        fix = "Check that the node runs the driver's Python with trialhead installed, and its log in Ray."
+        fix = "Check that the node runs the driver's Python with trialhead installed, and that node's log."
         why = first.failure if second is None else second.failure
         yield (
             "worker start",

@@ -164,7 +164,7 @@ class Prober:
 
     def _turn_while(self, waiting_for: Callable[[], str | None]) -> bool:
         """Whether time ran out."""
-        self.deadline.begin("cluster", "waiting for the engine", "See `ray status`.")
+        self.deadline.begin("cluster", "waiting for the engine", f"See `{self.engine.status_command}`.")
         began, limit_s, has_said = self._reactor.now(), self.deadline.seconds, False
         while what := waiting_for():
             waited_s = self._reactor.now() - began

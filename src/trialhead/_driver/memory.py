@@ -6,6 +6,8 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from trialhead._core.admission import memory_wait
 from trialhead._core.retries import memory_victim, room_when_squeezed
 from trialhead._core.state import Job
@@ -84,13 +86,15 @@ class MemoryGuard:
             return gang, self._failure(sizes[victim], sum(sizes.values()), reading.limit, len(sizes) - 1, 0)
         return None
 
-    def killed_by_kernel(self, gang: Gang, rank: int) -> Failure:
+    def killed_by_kernel(self, gang: Gang, rank: int, detail: str = "") -> Failure:
+        """`detail` is for a killer other than the kernel."""
         node = gang.slots[rank].node
         others = [g for g in self._gangs.values() if g is not gang and any(s.node == node for s in g.slots)]
         limit = self._limits.get(node, 0)
         # It outran the samples, so it had at least what the others left.
         size = max(gang.peak_memory, limit - sum(other.peak_memory for other in others))
-        return self._failure(size, None, limit, len(others), rank)
+        failure = self._failure(size, None, limit, len(others), rank)
+        return replace(failure, message=f"Out of memory. {detail}") if detail else failure
 
     def _failure(self, size: int, used: int | None, limit: int, others: int, rank: int) -> Failure:
         self._ran_out = True

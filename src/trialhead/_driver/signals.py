@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
+from trialhead._engines.protocol import Ending
+from trialhead._model.specs import Reason
 from trialhead._os.reactor import Reactor
 from trialhead._os.variables import flag_from_env
 from trialhead._worker import sigterm
@@ -20,6 +24,11 @@ class DriverSignals:
         self._previous: dict[signal.Signals, Any] = {}
         self._pid = os.getpid()
         self._received: signal.Signals | None = None
+        self.on_signal: Callable[[], None] = lambda: None  # For one that a batch system may have sent.
+        self._is_unexplained = False
+        self.ending: Ending | None = None
+        self.ends_at = math.inf  # By the reactor's clock.
+        self._exits = True
 
     @property
     def received(self) -> signal.Signals | None:
@@ -30,6 +39,25 @@ class DriverSignals:
     def shutting_down(self) -> bool:
         """Whoever sent the signal wants the program to end, not only the run."""
         return self.received in (signal.SIGTERM, signal.SIGHUP)
+
+    @property
+    def reason(self) -> Reason:
+        if self.ending:
+            return self.ending.reason
+        assert self.received
+        return Reason("signal", f"the driver got {self.received.name}", {"signal": self.received.name})
+
+    def explain(self) -> None:
+        if self._is_unexplained:
+            self._is_unexplained = False
+            self.on_signal()
+
+    def end_for(self, ending: Ending, exits: bool) -> None:
+        """Shuts down as for SIGTERM. A later ending can only bring the time forward."""
+        if (ends_at := self._reactor.now() + ending.grace_s) < self.ends_at - 1:
+            self.ending, self.ends_at = ending, ends_at
+        if not self.shutting_down:
+            self._received, self._exits = signal.SIGTERM, exits
 
     def __enter__(self) -> DriverSignals:
         handled = [signal.SIGTERM]
@@ -48,7 +76,7 @@ class DriverSignals:
             signal.signal(signum, handler)
 
     def exit_if_shutting_down(self) -> None:
-        if self.shutting_down and (signum := self.received):
+        if self.shutting_down and self._exits and (signum := self.received):
             if callable(previous := self._previous.get(signum)):
                 previous(signum, None)
             raise SystemExit(128 + signum)
@@ -59,9 +87,11 @@ class DriverSignals:
             os.kill(os.getpid(), signum)
         elif self.received is not None and signum == signal.SIGINT:
             raise KeyboardInterrupt
-        elif not self.shutting_down:
-            self._received = signal.Signals(signum)
-            discard_unread_output()
+        else:
+            self._is_unexplained |= signum in (signal.SIGTERM, signal.SIGUSR1)
+            if not self.shutting_down:
+                self._received = signal.Signals(signum)
+                discard_unread_output()
             self._reactor.call_soon(lambda: None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,26 +12,35 @@ from trialhead._engines.settings import EngineSettings
 from trialhead._model.errors import MissingExtraError
 
 if TYPE_CHECKING:
+    from trialhead._engines.launchers.fork.template import Recipe
     from trialhead._worker.link import Link
 
 # Ray's own killer acts with 5% of memory left, and would take the relay with all of a node's workers.
 _SPARE_MEMORY_UNDER_RAY = 0.08
 
 
-def engine_for(settings: EngineSettings) -> Engine:
+def engine_for(settings: EngineSettings, for_run: bool = True) -> Engine:
+    """One that is not `for_run` is only asked for its nodes."""
     if link := _link_to_outer_run():
         from trialhead._engines.nested import NestedAllocator, NestedLauncher
 
         return Engine("nested", NestedAllocator(link), NestedLauncher(link))
+    if settings.uses_allocation or settings.address == "slurm":
+        from trialhead._engines import create_slurm
+
+        if for_run:
+            create_slurm.leave_unless_first_task()
+        if engine := create_slurm.slurm_engine(settings):
+            return engine
     return _local_engine(settings) if settings.address is None else _ray_engine(settings)
 
 
 def warm_up(settings: EngineSettings, modules: Sequence[str]) -> None:
     """Lets this machine's template start, and import `modules`, while the driver is still importing."""
-    if settings.address is None and not _link_to_outer_run():
+    if settings.address is None and not settings.uses_allocation and not _link_to_outer_run():
         from trialhead._engines.launchers.fork import template
 
-        warm = template.take(template.recipe_for(settings))
+        warm = template.take(_recipe_for(settings))
         warm.preload(modules)
         template.keep_warm(warm)
 
@@ -41,6 +51,8 @@ def close_warm() -> None:
         template.close_warm()
     if cluster := sys.modules.get("trialhead._engines.ray.cluster"):
         cluster.disconnect()
+    if srun := sys.modules.get("trialhead._engines.transports.slurm.transport"):
+        srun.close_warm()
 
 
 def _link_to_outer_run() -> Link | None:
@@ -48,16 +60,25 @@ def _link_to_outer_run() -> Link | None:
     return session.current().link if session and session.current() else None
 
 
+def _recipe_for(settings: EngineSettings) -> Recipe:
+    if "SLURM_JOB_ID" in os.environ:
+        from trialhead._engines.slurm.grant import trial_recipe
+
+        return trial_recipe(settings)
+    from trialhead._engines.launchers.fork.template import recipe_for
+
+    return recipe_for(settings)
+
+
 def _local_engine(settings: EngineSettings) -> Engine:
     from trialhead._engines.allocators.limits import enclosing_grant, narrow_to
-    from trialhead._engines.allocators.machine import describe_machine
     from trialhead._engines.allocators.shared import SharedAllocator
     from trialhead._engines.launchers.fork.launcher import ForkLauncher
-    from trialhead._engines.launchers.fork.template import recipe_for
+    from trialhead._engines.machine import describe_machine
 
     node, grant = describe_machine(settings), enclosing_grant()
     node = narrow_to(grant, node, settings) if grant else node
-    launcher = ForkLauncher(node.id, recipe_for(settings), settings.memory)
+    launcher = ForkLauncher(node.id, _recipe_for(settings), settings.memory)
     allocator = SharedAllocator(node, settings, grant, launcher.template_pid)
     return Engine("local", allocator, launcher, sharing=allocator)
 
@@ -74,6 +95,5 @@ def _ray_engine(settings: EngineSettings) -> Engine:
 
     cluster = connect(settings)
     allocator, transport = RayAllocator(cluster.node_types, settings), RayTransport(cluster, settings)
-    return Engine(
-        "ray", allocator, AgentLauncher(transport, allocator, settings.memory, _SPARE_MEMORY_UNDER_RAY)
-    )
+    launcher = AgentLauncher(transport, allocator, lambda node: settings.memory, _SPARE_MEMORY_UNDER_RAY)
+    return Engine("ray", allocator, launcher)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from msgspec import Struct
 
 from trialhead._model.resources import Node, ProcessMemory, Request, Slot, Wait
+from trialhead._model.specs import Reason
 
 if TYPE_CHECKING:
     from trialhead._os.gpus import Gpu
@@ -21,7 +22,9 @@ UNSEEN_PID = 0  # Stands for all of a GPU's processes that its node can't see, a
 class Exit(Struct, frozen=True):
     code: int | None  # Negative for a signal; None if the process was lost with its node or template.
     signalled_by_us: bool = False  # It was still alive when our signal was sent.
-    cause: Literal["memory", "preemption", "start"] | None = None  # Where the engine knows better.
+    cause: Literal["memory", "preemption", "start", "controller"] | None = (
+        None  # Where the engine knows better.
+    )
     detail: str = ""
 
 
@@ -126,12 +129,67 @@ class Sharing(Protocol):
         """Has the reservation wait until `size` fits beside the other runs, which with it have `room`."""
 
 
+class Ending(Struct, frozen=True):
+    """The batch job that the driver is in is about to end."""
+
+    reason: Reason
+    grace_s: float  # For what runs to store a checkpoint.
+
+
+class EarlierRun(Struct, frozen=True):
+    parent: str  # Its storage_path.
+    name: str
+    run_id: str
+    is_finished: bool = False
+
+
+class BatchJob(Protocol):
+    """The job that the driver itself is in. It has a time limit, and may be started again."""
+
+    is_interactive: bool  # The process is a person's session, and must outlive the run.
+    warnings: list[str]
+
+    def open(self, reactor: Reactor) -> None: ...
+
+    def close(self) -> None:
+        """Requeues the job if `conclude` said so, and then waits to be ended."""
+
+    def outlook(self) -> tuple[str, bool]:
+        """What will happen at its time limit, and whether all is well with that."""
+
+    def earlier_run(self, identity: object) -> EarlierRun | None:
+        """The run that a call with an equal `identity` began, when the job last started."""
+
+    def begin(self, run: EarlierRun, on_ending: Callable[[Ending], None]) -> None: ...
+
+    def explain_signal(self) -> Ending | None:
+        """Whether the signal that has just come is the batch system's. It may take a few seconds."""
+
+    def conclude(self, is_finished: bool, progressed: bool, is_ending: bool) -> str:
+        """Decides on a requeue, and returns what the user should know of that."""
+
+
+class NodeNews(Protocol):
+    """An allocator that can say why a node goes."""
+
+    on_news: Callable[[Reason], None]
+
+
 class Engine:
     """An allocator and a launcher, for one run. Its calls and capabilities are their own."""
 
     def __init__(
-        self, name: str, allocator: Allocator, launcher: Launcher, sharing: Sharing | None = None
+        self,
+        name: str,
+        allocator: Allocator,
+        launcher: Launcher,
+        sharing: Sharing | None = None,
+        job: BatchJob | None = None,
+        news: NodeNews | None = None,
+        status_command: str = "ray status",
     ) -> None:
+        self.job, self.news = job, news
+        self.status_command = status_command  # What shows people the state of its cluster.
         self.name = name  # For people to read. Code asks for a capability.
         self.allocator, self.launcher, self.sharing = allocator, launcher, sharing
         self.can_grow, self.is_nested = allocator.can_grow, allocator.is_nested
@@ -142,6 +200,8 @@ class Engine:
         self.spawn, self.send, self.signal = launcher.spawn, launcher.send, launcher.signal
 
     def open(self, reactor: Reactor, listener: Listener) -> None:
+        if self.job:
+            self.job.open(reactor)
         self.allocator.open(reactor, listener)
         self.launcher.open(reactor, listener)
 
@@ -151,6 +211,8 @@ class Engine:
             self.launcher.close()
         finally:
             self.allocator.close()
+            if self.job:
+                self.job.close()
 
 
 class ClusterNodes(Protocol):
@@ -192,7 +254,7 @@ class Channel(Protocol):
 
 class Transport(Protocol):
     def connect(self, node: Node, arguments: Sequence[str]) -> Channel:
-        """Never blocks. Runs Python on the node with these arguments, and the channel as standard input."""
+        """Never blocks. Where no agent runs yet, runs Python there with these arguments, on the channel."""
 
     def keep(self, node: Node, channel: Channel) -> None:
         """Takes back a channel whose agent is idle. A later run's `connect` may return it."""

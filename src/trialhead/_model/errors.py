@@ -154,18 +154,46 @@ class PlacementTimeoutError(TrialheadError, RuntimeError):
         state: What the cluster was doing by then.
         launching: The nodes that were still starting.
         failed: The nodes that had failed to start.
+        command: What shows the cluster's state.
     """
 
-    def __init__(self, asked: str, timeout_s: float, state: str, launching: str, failed: str) -> None:
-        super().__init__(asked, timeout_s, state, launching, failed)
+    def __init__(
+        self,
+        asked: str,
+        timeout_s: float,
+        state: str,
+        launching: str,
+        failed: str,
+        command: str = "ray status",
+    ) -> None:
+        super().__init__(asked, timeout_s, state, launching, failed, command)
         self.asked, self.timeout_s, self.state = asked, timeout_s, state
-        self.launching, self.failed = launching, failed
+        self.launching, self.failed, self.command = launching, failed, command
 
     def __str__(self) -> str:
         return (
             f"The cluster did not provide {self.asked} within placement_timeout_s={self.timeout_s:g}: "
-            f"{self.state}. See `ray status`. Ask for less, or raise placement_timeout_s in trialhead.init."
+            f"{self.state}. See `{self.command}`. Ask for less, or raise placement_timeout_s in "
+            "trialhead.init."
         )
+
+
+class SlurmError(TrialheadError, RuntimeError):
+    """Slurm refuses a request, can never meet it, or can't be reached.
+
+    Args:
+        cause: What went wrong.
+        said: Slurm's own words, if it had any.
+        advice: What to change.
+    """
+
+    def __init__(self, cause: str, said: str, advice: str = "") -> None:
+        super().__init__(cause, said, advice)
+        self.cause, self.said, self.advice = cause, said, advice
+
+    def __str__(self) -> str:
+        said = "; ".join(line.strip().rstrip(".") for line in self.said.splitlines() if line.strip())
+        return f"{self.cause}{': ' * bool(said)}{said}. {self.advice}".rstrip()
 
 
 class ClusterConnectionError(TrialheadError, ConnectionError):

@@ -82,6 +82,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
         "gang",
         "placement",
         "autoscaler",
+        "queue",
         "cluster",
         "start",
         "retry",

@@ -12,8 +12,9 @@ from typing import Any
 from trialhead._engines import create
 from trialhead._engines.protocol import Engine
 from trialhead._engines.settings import EngineSettings
-from trialhead._model.resources import total
-from trialhead._os.variables import seconds_from_env
+from trialhead._model.checks import check_count
+from trialhead._model.resources import GRANT_VARIABLE, total
+from trialhead._os.variables import count_from_env, seconds_from_env
 
 _settings: EngineSettings | None = None
 
@@ -61,6 +62,8 @@ def init(
     env_file: str | os.PathLike[str] | None = None,
     placement_timeout_s: float | None = None,
     worker_start_timeout_s: float | None = None,
+    slurm_options: str | Sequence[str] | Mapping[str, Any] | None = None,
+    max_nodes: int | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     ignore_reinit_error: bool = False,
     log_to_driver: bool | None = True,
@@ -70,18 +73,21 @@ def init(
     _temp_dir: str | None = None,
     **ray_options: Any,
 ) -> Context:
-    """Optional. Sets the capacity of this machine, or names a Ray cluster, for the runs that follow.
+    """Optional. Sets the capacity of this machine, or names a cluster, for the runs that follow.
 
     Args:
-        address: None or "local" for this machine, or "auto" or "host:port" for a Ray cluster.
+        address: "local" for this machine, "auto" or "host:port" for a Ray cluster, or "slurm" to ask for
+            nodes. The default is TRIALHEAD_ADDRESS, RAY_ADDRESS, the Slurm job that this is in, or "local".
         num_cpus: This machine's CPUs, in place of those that are detected.
         num_gpus: Likewise, its GPUs.
         memory: Likewise, its memory in bytes.
         resources: Its custom resources, such as `{"licence": 1}`.
         labels: Its labels, which a `label_selector` matches.
         env_file: A file of variables for every trial and worker. They are never stored.
-        placement_timeout_s: The longest wait for a cluster to find room. The default is 180.
+        placement_timeout_s: The longest wait for a cluster to find room. By default 180, or none on Slurm.
         worker_start_timeout_s: The longest wait for a worker to reach your code. The default is 600.
+        slurm_options: With "slurm", options for each job: "--partition=gpu --time=4:00:00", a list or a dict.
+        max_nodes: With "slurm", the most jobs at once. Each is on one node. The default is 4.
         runtime_env: `env_vars` to set, and a `working_dir` and `py_modules` to import from.
         ignore_reinit_error: A second call does nothing, rather than raising.
         log_to_driver: False hides what trials print. `trialhead logs` still has it.
@@ -105,9 +111,13 @@ def init(
         )
     memory = ray_options.pop("_memory", memory)
     capacity = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
-    address = _address_to_use(address, [name for name, value in capacity.items() if value is not None])
+    named, address = (
+        address,
+        _address_to_use(address, [name for name, value in capacity.items() if value is not None]),
+    )
     runtime_env = dict(runtime_env or {})
-    _check_runtime(address, runtime_env, ray_options)
+    slurm = _slurm_settings(named, address, slurm_options, max_nodes)
+    _check_runtime(None if address == "slurm" else address, runtime_env, ray_options)
     _check_capacity(num_gpus, memory, resources or {})
     env = _worker_env(env_file, runtime_env)
     _settings = EngineSettings(
@@ -119,14 +129,15 @@ def init(
         dict(labels or {}),
         env,
         runtime_env,
-        _timeout("placement_timeout_s", placement_timeout_s, env),
-        _timeout("worker_start_timeout_s", worker_start_timeout_s, env),
+        _timeout("placement_timeout_s", placement_timeout_s, env, address),
+        _timeout("worker_start_timeout_s", worker_start_timeout_s, env, address),
         log_to_driver is None or log_to_driver,
         _temp_dir,
-        ray_options,
+        ray_options=ray_options,
+        **slurm,
     )
     try:
-        create_engine().nodes()
+        create.engine_for(_settings, for_run=False).nodes()
     except BaseException:
         shutdown()
         raise
@@ -149,14 +160,15 @@ def is_initialized() -> bool:
 
 def cluster_resources() -> dict[str, float]:
     """All that the nodes have, in use or not."""
-    return total(node.resources for node in create_engine().nodes())
+    return total(node.resources for node in create.engine_for(current_settings(), for_run=False).nodes())
 
 
 def current_settings() -> EngineSettings:
     if _settings:
         return _settings
-    timeouts: dict[str, Any] = {name: _timeout(name, None, {}) for name in _TIMEOUTS}
-    return EngineSettings(_address_to_use(None, ()), **timeouts)
+    address = _address_to_use(None, ())
+    timeouts: dict[str, Any] = {name: _timeout(name, None, {}, address) for name in _TIMEOUTS}
+    return EngineSettings(address, **timeouts, **_slurm_settings(None, address, None, None))
 
 
 def start_template(*modules: str) -> None:
@@ -170,7 +182,8 @@ def create_engine() -> Engine:
 def _address_to_use(given: str | None, capacity: Sequence[str]) -> str | None:
     """A script that has called `ray.init` itself runs on that cluster, unless it declares a `capacity`."""
     if given is not None and not isinstance(given, str):
-        raise TypeError(f'address is {given!r}. Give "auto", "local", or the head\'s host:port.')
+        raise TypeError(f'address is {given!r}. Give "auto", "local", "slurm", or the head\'s host:port.')
+    given = given or _address_variable()
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     # Under `trialhead run`, `ray` may be a stand-in.
     is_rays = is_initialized and not is_initialized.__module__.startswith("trialhead")
@@ -185,6 +198,29 @@ def _address_to_use(given: str | None, capacity: Sequence[str]) -> str | None:
             'Remove it, or pass address="local" to stay on this machine.'
         )
     return address
+
+
+def _address_variable() -> str | None:
+    """A trial's subprocess inherits it, and must stay within what that trial was given."""
+    return None if GRANT_VARIABLE in os.environ else os.environ.get("TRIALHEAD_ADDRESS", "").strip() or None
+
+
+def _slurm_settings(named: str | None, address: str | None, options: Any, max_nodes: Any) -> dict[str, Any]:
+    """`named` is the address as it was given."""
+    if address != "slurm":
+        if options is not None or max_nodes is not None:
+            name = "max_nodes" if options is None else "slurm_options"
+            raise ValueError(f'{name} is for the jobs that a run asks Slurm for. Add address="slurm".')
+        is_in_job = "SLURM_JOB_ID" in os.environ and GRANT_VARIABLE not in os.environ
+        return {"uses_allocation": is_in_job and address is None and not (named or _address_variable())}
+    from trialhead._engines.slurm import options as slurm
+
+    variables = (slurm.OPTIONS_VARIABLE, slurm.MAX_NODES_VARIABLE)
+    asks = options is not None or max_nodes is not None or any(map(os.environ.get, variables))
+    if max_nodes is None:
+        max_nodes = count_from_env(slurm.MAX_NODES_VARIABLE, slurm.DEFAULT_MAX_NODES)
+    check_count("max_nodes", max_nodes)
+    return {"slurm_options": slurm.read_options(options), "max_nodes": int(max_nodes), "asks_for_nodes": asks}
 
 
 def _check_capacity(num_gpus: int | None, memory: float | None, resources: Mapping[str, float]) -> None:
@@ -247,10 +283,12 @@ def _amount(name: str, value: Any) -> float:
     return float(value)
 
 
-def _timeout(name: str, value: float | None, env: Mapping[str, str]) -> float:
+def _timeout(name: str, value: float | None, env: Mapping[str, str], address: str | None) -> float:
     if value is not None:
         return math.inf if value == math.inf else _amount(name, value)
     variable, default = _TIMEOUTS[name]
+    if address == "slurm" and name == "placement_timeout_s":
+        return math.inf  # A queue may take days.
     return seconds_from_env(variable, default, env if variable in env else os.environ)
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialhead._model import layout
 from trialhead._storage import Storage, StorageError, open_storage
 from trialhead._worker import session
+
+if TYPE_CHECKING:
+    from trialhead._engines.protocol import BatchJob, EarlierRun
 
 
 def timestamp() -> str:
@@ -28,6 +32,18 @@ def parent_storage(storage_path: str | os.PathLike[str] | None, filesystem: Any)
     ):  # Relative to where the user launched, not the trial.
         path = os.path.join(inside.launch.launch_dir, os.path.expanduser(path))
     return open_storage(path, filesystem)
+
+
+def earlier_run(
+    job: BatchJob, kind: str, parent: Storage, name: str | None, *given: object
+) -> tuple[Storage, EarlierRun] | None:
+    """The run that this same call began before its job was requeued. With no name, it is known by `given`."""
+    earlier = job.earlier_run((kind, parent.uri, name or (sys.argv, given)))
+    if earlier is None:
+        return None
+    # Its folder may be named after the time at which the script first started.
+    parent = parent if parent.uri == earlier.parent else open_storage(earlier.parent, None)
+    return parent.child(earlier.name), earlier
 
 
 def claim_name(parent: Storage, name: str) -> str:

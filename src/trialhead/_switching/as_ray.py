@@ -137,7 +137,7 @@ class StandIn:
 
     def _init(self, address: str | None = None, **options: Any) -> Any:
         cluster = address or os.environ.get("RAY_ADDRESS") or "local"
-        if cluster != "local":
+        if cluster not in ("local", "slurm"):
             if _real_spec() is None:
                 raise MissingExtraError(f"The cluster at {cluster!r}", "ray", "ray")
             self._load_ray("ray.init")

@@ -12,6 +12,10 @@ from trialhead._history.history import History
 from trialhead._model.units import count_of, format_duration, format_moment
 
 CODE = "interrupted"
+_SHORTER_GRACE = "Keep TRIALHEAD_PREEMPTION_GRACE_S below the time that the sender allows."
+_OUTLIVE_THE_SHELL = (
+    "Slurm kills what is left once the batch script's shell has ended: use `exec python ...`."
+)
 
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
@@ -40,11 +44,13 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     summary, signal = str(reason), reason and reason.facts.get("signal")
     notice = next((it for it in notes(run, "shutdown") if it.t >= driver.started.t), None)
     if driver.stopped is None and notice:
-        signal, grace_s = notice.reason.facts["signal"], notice.reason.facts["grace_s"]
-        summary = f"the driver got {signal}, and was gone before it had stopped in order"
+        signal, grace_s = notice.reason.facts.get("signal"), notice.reason.facts["grace_s"]
+        cause = f"the driver got {signal}, and" if signal else f"{notice.reason.facts['why']}, and the driver"
+        summary = f"{cause} was gone before it had stopped in order"
+        advice = _SHORTER_GRACE if signal else _OUTLIVE_THE_SHELL
         evidence.append(
             f"The signal came at {format_moment(notice.t)}. What ran had up to {grace_s:g} s to store a "
-            "checkpoint. Keep TRIALHEAD_PREEMPTION_GRACE_S below the time that the sender allows."
+            f"checkpoint. {advice}"
         )
     elif driver.stopped is None:
         evidence.append(

@@ -18,6 +18,7 @@ from trialhead._model.units import count_of, format_amount, format_duration
 CODE = "waiting-for-resources"
 STALLED_S = 10.0
 MAX_NODES = 5
+_WAIT_FOR_SLURM = "Leave placement_timeout_s out of trialhead.init, and the run waits as long as it takes."
 _FIXES = {
     "resources": "To run more at once, ask for less in {setting}.",
     "memory": "Memory ran out before, so fewer now run at once.",
@@ -29,6 +30,8 @@ _FIXES = {
     "placement": "Free some of the cluster, or ask for less in {setting}. `ray status` shows who holds it.",
     "cluster": "Free some of the cluster, or add nodes. `ray status` shows who holds it.",
     "start": "The resources are reserved. To start sooner, install what runtime_env asks for on the nodes.",
+    "queue": "The run goes on by itself when Slurm starts the job. A shorter --time, fewer resources or "
+    "another partition may start sooner. `squeue --me --start` shows Slurm's estimate.",
     "autoscaler": "Check the autoscaler's quota and node types with `ray status`, or ask for less in "
     "{setting}. For slow nodes, wait longer:\ntrialhead.init(..., placement_timeout_s=900)",
 }
@@ -37,13 +40,14 @@ _FIXES = {
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     setting = "ScalingConfig" if run.kind == "train" else "tune.with_resources"
     waiting = list(run.state.pending.values())
-    if fatal(facts, "PlacementTimeoutError") is not None:
+    if (error := fatal(facts, "PlacementTimeoutError")) is not None:
+        is_slurm = str(error.get("command")).startswith("squeue")
         yield Finding(
             CODE,
             "error",
             "The run gave up waiting for resources.",
             (fatal_text(facts), *(_holdings(run, waiting[0]) if waiting else ())),
-            _FIXES["autoscaler"].format(setting=setting),
+            _WAIT_FOR_SLURM if is_slurm else _FIXES["autoscaler"].format(setting=setting),
             announced=True,
         )
     if facts.outcome != "running" or facts.is_suspended or not waiting:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trialhead._core.sharing import Limit
-from trialhead._engines.allocators.machine import cpu_count
+from trialhead._engines.machine import cpu_count
 from trialhead._engines.settings import EngineSettings
 from trialhead._model.resources import GRANT_VARIABLE, Grant, Node
 from trialhead._os import cgroups

@@ -163,7 +163,7 @@ class Progress:
     def _on_waiting(self, event: ev.JobWaiting) -> None:
         """A wait for others can end in an error, so each turn that it takes stays on the screen."""
         if (
-            event.wait.kind in ("autoscaler", "cluster", "start", "shared")
+            event.wait.kind in ("autoscaler", "queue", "cluster", "start", "shared")
             and event.wait.detail not in self._waits_said
         ):
             self._waits_said.add(event.wait.detail)

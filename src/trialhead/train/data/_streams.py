@@ -61,7 +61,7 @@ def _why_no_cpu_is_left(scaling: ScalingConfig) -> str:
 
     if session.current():
         return "Other trials may take every CPU"
-    if current_settings().address is None:  # The workers' CPUs are not Ray's.
+    if current_settings().address in (None, "slurm"):  # The workers' CPUs are not Ray's.
         return ""
     each, total = scaling._bundle().get("CPU", 0), ray.cluster_resources().get("CPU", 0)
     # A cluster that is too small for the workers must grow, and can then grow for the tasks too.

@@ -99,7 +99,7 @@ class AgentClient:
         self._queue(pack(command))
 
     def announce_drain(self, deadline_ms: int) -> None:
-        if self.drain is None:
+        if self.drain != Preempted(deadline_ms or None):
             self.drain = Preempted(deadline_ms or None)
             for worker in list(self.workers):
                 self._listener.on_message(worker, 0, self.drain)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from trialhead._engines.launchers.agent.client import AgentClient, StagedPayload
 from trialhead._engines.launchers.agent.main import start_arguments
 from trialhead._engines.protocol import ClusterNodes, Exit, Listener, Transport
 from trialhead._model.messages import Launch
-from trialhead._model.resources import Slot
+from trialhead._model.resources import Node, Slot
 from trialhead._os.reactor import Reactor
 from trialhead._worker.payload import Payload
 
@@ -28,9 +28,17 @@ class AgentLauncher:
     forks_here = False
 
     def __init__(
-        self, transport: Transport, nodes: ClusterNodes, memory_limit: int | None, spare_share: float
+        self,
+        transport: Transport,
+        nodes: ClusterNodes,
+        memory_limit_of: Callable[[Node], int | None],
+        spare_share: float,
+        keeps_idle_agents: bool = False,
     ) -> None:
-        self._transport, self._nodes, self._memory = transport, nodes, (memory_limit, spare_share)
+        """With `keeps_idle_agents`, it is the allocator that gives idle nodes back."""
+        self._transport, self._nodes = transport, nodes
+        self._memory_limit_of, self._spare_share = memory_limit_of, spare_share
+        self._ends_idle_agents = nodes.can_grow and not keeps_idle_agents
         self._preload: list[str] = []  # What one node's workers had to import, the others' will too.
         self._agents: dict[str, AgentClient] = {}  # By node.
         self._agent_of: dict[int, AgentClient] = {}  # By worker.
@@ -47,7 +55,7 @@ class AgentLauncher:
             agent.begin_closing()
         deadline = time.monotonic() + CLOSE_S
         for agent in self._agents.values():
-            if agent.finish_closing(deadline) and not self._nodes.can_grow:
+            if agent.finish_closing(deadline) and not self._ends_idle_agents:
                 self._transport.keep(agent.node, agent.channel)
             else:
                 agent.channel.close()
@@ -81,7 +89,7 @@ class AgentLauncher:
         node = self._nodes.node(node_id)
         channel = self._transport.connect(node, start_arguments())
         agent = AgentClient(node, channel, self._reactor, self._listener, self._on_exit, self._on_lost)
-        agent.open(sys.argv, *self._memory)
+        agent.open(sys.argv, self._memory_limit_of(node), self._spare_share)
         self._agents[node_id] = agent
         return agent
 
@@ -103,7 +111,7 @@ class AgentLauncher:
     def _close_idle_agents(self) -> None:
         self._reactor.call_later(IDLE_CHECK_S, self._close_idle_agents)
         for node_id, agent in list(self._agents.items()):
-            is_idle = self._nodes.can_grow and self._reactor.now() - agent.idle_since > IDLE_S
+            is_idle = self._ends_idle_agents and self._reactor.now() - agent.idle_since > IDLE_S
             if not agent.workers and (is_idle or agent.drain):
                 self._agents.pop(node_id).channel.close()
 

@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from trialhead._engines.launchers.fork.launcher import ForkLauncher
 from trialhead._engines.launchers.fork.template import Recipe
@@ -28,18 +28,34 @@ _PHASE_INTERVAL_S = 0.5
 _STEADY_MEMORY_INTERVAL_S = 2.0
 
 
-def _versions() -> str:
+def versions() -> str:
     """What must be equal on the driver and a node, since they exchange pickles and bytecode."""
     return f"trialhead {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
 def start_arguments() -> list[str]:
     """For the Python that is to become an agent of this driver."""
-    return ["-c", f"from {__name__} import main; main()", _versions()]
+    return ["-c", f"from {__name__} import main; main()", versions()]
+
+
+def check_versions(wanted: str) -> None:
+    if wanted != versions():
+        sys.exit(f"The driver has {wanted}, and this node has {versions()}. Install the same on both.")
+
+
+class Connection(Protocol):
+    """A socket, or what stands in for one."""
+
+    def fileno(self) -> int: ...
+
+    def recv(self, size: int, /) -> bytes:
+        """Raises `BlockingIOError` if what came was not for the agent."""
+
+    def sendall(self, data: bytes, /) -> None: ...
 
 
 class Agent:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection, self._reactor = connection, Reactor()
         self._unpacker = Unpacker()
         self._unsent: list[bytes] = []
@@ -126,7 +142,10 @@ class Agent:
                 self._tell("phase", worker, phase)
 
     def _read_commands(self) -> None:
-        data = self._connection.recv(1 << 20)
+        try:
+            data = self._connection.recv(1 << 20)
+        except BlockingIOError:
+            return
         self._connected = bool(data)
         for method, *arguments in self._unpacker.feed(data):
             getattr(self._launcher if method in ("send", "signal") else self, method)(*arguments)
@@ -136,8 +155,7 @@ class Agent:
 
 
 def main() -> None:
-    if (wanted := sys.argv[1]) != _versions():
-        sys.exit(f"The driver has {wanted}, and this node has {_versions()}. Install the same on both.")
+    check_versions(sys.argv[1])
     if AS_RAY_VARIABLE in os.environ:  # As `trialhead run` does, but with this node's copy of the stand-in.
         sys.path.insert(0, SHIM_FOLDER)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (SHIM_FOLDER, os.environ.get("PYTHONPATH"))))

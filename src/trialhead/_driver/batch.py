@@ -1,0 +1,89 @@
+"""A run under a batch system: it stops in order before its job ends, and says why nodes go."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from trialhead._core.attempt import stimuli as st
+from trialhead._core.state import Job
+from trialhead._driver.executor import Executor
+from trialhead._driver.run import Run
+from trialhead._driver.signals import DriverSignals
+from trialhead._engines.protocol import BatchJob, EarlierRun, Ending
+from trialhead._model import events as ev
+from trialhead._model.specs import Failure, Reason
+from trialhead._model.units import format_duration
+
+FRUITLESS_NODES = 3
+
+
+class BatchWatch:
+    def __init__(self, run: Run, executor: Executor, signals: DriverSignals) -> None:
+        self._run, self._executor, self._signals = run, executor, signals
+        self._job = run.workers.engine.job
+        self._has_progressed = False
+        self._fruitless: Counter[tuple[str, int | None]] = Counter()
+        if news := run.workers.engine.news:
+            news.on_news = self._on_news
+        if self._job:
+            self._begin(self._job)
+
+    def _begin(self, job: BatchJob) -> None:
+        run = self._run
+        assert run.state.created
+        run.readers.append(self._observe)
+        self._signals.on_signal = self._on_signal
+        job.begin(EarlierRun(run.storage.parent().uri, run.view.name, run.state.created.run_id), self._end)
+        for warning in job.warnings:
+            run.note("warning", "batch-job", warning)
+
+    def conclude(self, is_finished: bool) -> None:
+        """Once each job has saved, or has had its chance."""
+        if self._job is None:
+            return
+        ending = self._signals.ending
+        if outlook := self._job.conclude(is_finished, self._has_progressed, ending is not None):
+            self._run.note("warning", "requeue", outlook)
+
+    def _on_signal(self) -> None:
+        assert self._job
+        if ending := self._job.explain_signal():
+            self._end(ending)
+
+    def _end(self, ending: Ending) -> None:
+        assert self._job
+        self._signals.end_for(ending, exits=not self._job.is_interactive)
+
+    def _observe(self, event: ev.Event) -> None:
+        if type(event) is ev.JobEnded:
+            self._has_progressed = True
+        elif type(event) is ev.CheckpointCommitted:
+            owner = self._run.view.every_checkpoint[event.checkpoint].job
+            self._has_progressed |= not _starts_over(self._run.view.every_job[owner])
+
+    def _on_news(self, news: Reason) -> None:
+        self._run.note(
+            "warning" if news.kind != "time-limit" else "info", news.kind, news.message, **news.facts
+        )
+        if news.kind != "time-limit":
+            return
+        limit_s = news.facts["limit_s"]
+        for gang in list(self._run.gangs.values()):
+            job, is_there = gang.job, news.facts["node"] in gang.attempt.nodes
+            if not is_there or self._run.now() - job.attempts[-1].started_at < limit_s / 3:
+                continue
+            place = job.id, None if _starts_over(job) else job.attempts[-1].resume_from
+            self._fruitless[place] += 1
+            if self._fruitless[place] >= FRUITLESS_NODES:  # Or it would take node after node for ever.
+                message = (
+                    f"It has run into the time limit of {format_duration(limit_s)} {self._fruitless[place]} "
+                    "times, and each time began at the same point."
+                )
+                hint = "Report checkpoints and load them with get_checkpoint(), or raise Slurm's --time."
+                self._executor.feed(gang, st.Fail(Failure("timeout", message, hint=hint)))
+
+
+def _starts_over(job: Job) -> bool:
+    """Whether its latest attempt had a checkpoint to go on from, and never asked for it."""
+    attempt = job.attempts[-1]
+    return attempt.resume_from is not None and not attempt.checkpoint_requested and not job.linked_runs
