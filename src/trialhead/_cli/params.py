@@ -78,6 +78,21 @@ def parse_plug_in(option: str, text: str, create: Callable[..., Any]) -> Any:
         raise ValueError(f"{option} {text!r}: {error}") from None
 
 
+def parse_confirm(text: str) -> Any:
+    """As in `3x5`, `3` or `top=3, seeds=5`."""
+    from trialhead.tune.confirm import Confirm
+
+    try:
+        if short := re.fullmatch(r"\s*(\d+)\s*(?:[xX\N{MULTIPLICATION SIGN},]\s*(\d+)\s*)?", text):
+            return Confirm(*map(int, filter(None, short.groups())))
+        node = _expression(f"confirm({text})") if "=" in text else None
+        if not isinstance(node, ast.Call) or node.args:
+            raise ValueError("Give how many configs and how many seeds, as in --confirm 3x5.")
+        return Confirm(**_keywords(node))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"--confirm {text!r}: {error}") from None
+
+
 def _expression(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings():

@@ -48,6 +48,7 @@ def _as_data(run: History, board: Leaderboard) -> dict[str, Any]:
     from trialhead._core.rows import last_result_of
     from trialhead._history.errors import final_failure
     from trialhead._model.provenance import Provenance
+    from trialhead._present.confirmation import confirmed_rows
     from trialhead._present.rerun import command_of
 
     state, best = run.state, board.best()
@@ -62,6 +63,7 @@ def _as_data(run: History, board: Leaderboard) -> dict[str, Any]:
         "metric": objective and objective.metric,
         "mode": objective and objective.mode,
         "best_trial": best and best.id,
+        "confirmed": confirmed_rows(run),
         "fits": [
             {"code_version": it.code_version, **structs.asdict(it.provenance or Provenance())}
             for it in (driver.started for driver in state.drivers if run.written_by != "Ray")

@@ -25,7 +25,7 @@ class Spent(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A result that beat all before it."""
+    """A result that beat all before it, or a confirmed mean, which takes their place."""
 
     t: float
     job: str
@@ -72,17 +72,23 @@ def records_of(run: History, objective: Objective, now: float) -> list[Record]:
     for result in _reports(run, objective) if run.kind == "train" else _trials(run, objective, now):
         if not records or objective.signed(result.value) > objective.signed(records[-1].value):
             records.append(result)
+    confirmation = run.state.confirmation
+    if confirmation and (winner := confirmation.winner) and objective == run.spec.objective:
+        assert winner.result and winner.mean is not None
+        spans = (span for job in run.all_jobs for span in _spans_of(run, job, now))
+        records.append(Record(max(span.end for span in spans), winner.result, winner.mean))
     return records
 
 
 def contenders(run: History, objective: Objective) -> list[Standing]:
-    """Best first, without the trials that no score could make the best, such as failed among finished."""
-    scored = [it for it in ranked(run.spec, entries_of(run, run.jobs(), objective)) if it.kind == FINITE]
-    return [it for it in scored if it[:3] == scored[0][:3]]
+    """The search's trials, best first, without those that no score could make its best, such as failed."""
+    entries = (it._replace(placing=None) for it in entries_of(run, run.searched(), objective))
+    scored = [it for it in ranked(run.spec, entries) if it.kind == FINITE]
+    return [it for it in scored if it[:4] == scored[0][:4]]
 
 
 def _trials(run: History, objective: Objective, now: float) -> list[Record]:
-    jobs = run.all_jobs
+    jobs = run.searched()
     # The repeats of one config have their mean only when the last of them has ended.
     configs = {job: key or job for job, key in zip(jobs.values("id"), jobs.values("config_key"), strict=True)}
     ends = dict.fromkeys(configs.values(), 0.0)
