@@ -12,6 +12,7 @@ from trialhead._worker import preload
 # begin first, in this order, so that none is left for the end. All other tests are dealt out by file.
 LONG_GROUPS = (
     "tests/rl/",
+    "tests/slurm/",
     "tests/cluster/test_runs.py",
     "tests/frameworks/",
     "tests/search/",

@@ -141,7 +141,22 @@ CASES = {
     ),
     "an upload that began before a notice is not the save that the notice calls for": (
         TRIAL,
-        [*saves(in_background=True), (says(m.Preempted()), []), COMMITS, decided(False)],
+        [*saves(in_background=True), (says(m.Preempted(by_sigterm=True)), []), COMMITS, decided(False)],
+        Phase.RUNNING,
+    ),
+    "a drain is passed on to a trial, and its deadline replaces that of a SIGTERM": (
+        TRIAL,
+        [
+            (says(m.Preempted(by_sigterm=True)), []),
+            (says(m.Preempted(10**15)), [fx.Later(0.5, st.PassOnSigterm())]),
+            60,
+            (st.Tick(), []),
+        ],
+        Phase.RUNNING,
+    ),
+    "a shutdown with a grace of its own outlasts the usual one": (
+        TRIAL,
+        [(st.Shutdown(WHY, 100), [fx.Later(0.5, st.PassOnSigterm())]), 60, (st.Tick(), [])],
         Phase.RUNNING,
     ),
     "a rank that has had SIGTERM is not sent another": (

@@ -224,6 +224,8 @@ def _resumed(given: dict[str, Any], words: list[str]) -> Tuner:
         os.chdir(started.launch_dir)
     if started.engine == "ray" and "RAY_ADDRESS" not in os.environ:
         given.setdefault("address", "auto")
+    elif started.engine == "slurm" and not os.environ.keys() & {"SLURM_JOB_ID", "TRIALHEAD_ADDRESS"}:
+        given.setdefault("address", "slurm")  # Not on the login node itself.
     command = _command(words or list(stored["words"]), stored["pattern"])
     command.is_wandb, command.target = stored["is_wandb"], stored["target"]
     return tune.Tuner.restore(

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MAX_OVERTAKING = 64  # Smaller jobs may pass one that doesn't fit, but not for ever.
 MAX_DEMAND = 16  # An autoscaler is shown so many of the waiting jobs.
+_FOR_NODES = ("autoscaler", "queue")
 
 
 class Admission:
@@ -38,7 +39,7 @@ class Admission:
         self._checks: NodeChecks | None = None
         if self._engine.sharing:
             self._engine.sharing.introduce(run.view.name)
-        if any(node.is_remote for node in self._engine.nodes()):
+        if self._engine.can_grow or any(node.is_remote for node in self._engine.nodes()):
             from trialhead._driver import node_checks
 
             self._checks = node_checks.NodeChecks(run, start_timeout_s)
@@ -75,7 +76,7 @@ class Admission:
                 placing.add(job.id)
                 first_wait = first_wait or (job, answer)
             else:
-                if answer.kind == "autoscaler" and len(placing) < MAX_DEMAND:
+                if answer.kind in _FOR_NODES and len(placing) < MAX_DEMAND:
                     placing.add(job.id)
                 else:
                     refused.append(job.request)
@@ -86,7 +87,7 @@ class Admission:
                     break
         for job_id in self._asked.keys() - considered if self._asked else ():
             self._engine.release(self._asked.pop(job_id)[0])
-        if refused or (first_wait and first_wait[1].kind == "autoscaler") or self._run.nested.wait():
+        if refused or (first_wait and first_wait[1].kind in _FOR_NODES) or self._run.nested.wait():
             self._idle.dismiss_all()
         # Plain waits for a full machine follow from the journal, and would double its size.
         if first_wait and first_wait[1] != first_wait[0].wait and self._is_news(*first_wait):

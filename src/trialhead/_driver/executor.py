@@ -119,7 +119,7 @@ class Executor:
         gang, rank = self._ranks.pop(worker)
         death, is_expected = None, exit.signalled_by_us or rank in gang.attempt.finished
         if exit.cause == "memory" and not is_expected:
-            death = self.memory.killed_by_kernel(gang, rank)
+            death = self.memory.killed_by_kernel(gang, rank, exit.detail)
         elif not is_expected:
             who = f"Rank {rank}" if gang.plan.rules.gang else "The trial's process"
             output = gang.last_output.get(rank, b"").decode(errors="replace")

@@ -171,17 +171,25 @@ class Driver:
             ending.callback(console.release)
             ending.callback(views.close)
             self._reactor.call_later(TICK_S, tick)
+            batch = None
             try:
                 self._recover()
                 if config.code_warning:
                     run.note("warning", "code-not-frozen", config.code_warning)
+                if self.engine.job or self.engine.news:
+                    from trialhead._driver.batch import BatchWatch
+
+                    batch = BatchWatch(run, executor, signals)
                 run.go_live(executor.carry_out)
                 executor.obey(policy.begin())
                 while signals.received is None and self._turn():
                     views.encode_ahead()
                     self._reactor.run_once()
-                if signals.shutting_down and signals.received:
-                    self._let_jobs_save(signals.received.name, patience.preemption_s)
+                signals.explain()
+                if signals.shutting_down:
+                    self._let_jobs_save(signals, patience.preemption_s)
+                if batch:
+                    batch.conclude(is_finished=signals.received is None)
             except BaseException as error:
                 if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
                     error.strerror = f"Too many open files. {open_files.advice()}"
@@ -190,9 +198,7 @@ class Driver:
                 raise
             if signum := signals.received:
                 self.interrupted_by = signum.name
-                self._stop(
-                    "interrupted", Reason("signal", f"the driver got {signum.name}", {"signal": signum.name})
-                )
+                self._stop("interrupted", signals.reason)
             else:
                 self._stop("finished", Reason("finished", "nothing was left to do"))
         signals.exit_if_shutting_down()
@@ -287,19 +293,24 @@ class Driver:
         self._executor.let_policy_hear()
         self.run.flush()
 
-    def _let_jobs_save(self, signal_name: str, grace_s: float) -> None:
+    def _let_jobs_save(self, signals: DriverSignals, grace_s: float) -> None:
         """Starts nothing more, and gives each running job the grace to store a checkpoint."""
-        run, message = self.run, f"The driver got {signal_name}."
+        run, why = self.run, signals.reason
+        given_s = round(signals.ending.grace_s) if signals.ending else None
+        grace_s = grace_s if given_s is None else given_s
+        message = f"{why.message[0].upper()}{why.message[1:]}."
         if run.gangs:
-            message += f" What runs stops at its next checkpoint, or in {grace_s:g} s. Ctrl-C stops it now."
+            message += f" What runs stops at its next checkpoint, or in {grace_s:g} s."
+            message += " Ctrl-C stops it now." * (signals.ending is None)
         # On record at once, since whoever sent it may not wait for the grace to end.
-        run.note("warning", "shutdown", message, signal=signal_name, grace_s=grace_s)
-        self._executor.feed_all(st.Shutdown(Reason("interrupted", f"the driver got {signal_name}")))
+        run.note("warning", "shutdown", message, grace_s=grace_s, why=why.message, **why.facts)
+        self._executor.feed_all(st.Shutdown(Reason("interrupted", why.message), given_s))
         give_up_at, since = self._reactor.now() + grace_s, run.now() - SIGNAL_LAG_S
         while True:
             discard_unread_output()
             self._wind_down()
-            if not run.gangs or self._reactor.now() > give_up_at:
+            signals.explain()
+            if not run.gangs or self._reactor.now() > min(give_up_at, signals.ends_at + TICK_S * 2):
                 break
             self._reactor.run_once()
         if self._parent and self._executor.ledger.last_commit_at > since:

@@ -65,7 +65,10 @@ def on_still_starting(attempt: LiveAttempt, slow: st.StillStarting, now: Now) ->
 def give_notice(
     attempt: LiveAttempt, ranks: Iterable[int], now: Now, deadline_ms: int | None = None
 ) -> Notice:
-    """The first notice sets the deadline."""
+    """The first notice sets the deadline, unless a later one comes with a deadline of its own."""
+    if attempt.notice and deadline_ms is not None and attempt.notice.due_at < math.inf:
+        attempt.notice.deadline_ms = deadline_ms
+        attempt.notice.due_at = now.steady + deadline_ms / 1000 - now.wall
     if attempt.notice is None:
         grace_s = attempt.patience.preemption_s
         if deadline_ms is not None:
@@ -94,7 +97,8 @@ def on_shutdown(attempt: LiveAttempt, shutdown: st.Shutdown, now: Now) -> fx.Out
         return stop(attempt, now, shutdown.reason)
     if attempt.is_cut_short:
         return []
-    give_notice(attempt, range(len(attempt.nodes)), now).shutdown = shutdown.reason
+    deadline_ms = None if shutdown.grace_s is None else int((now.wall + shutdown.grace_s) * 1000)
+    give_notice(attempt, range(len(attempt.nodes)), now, deadline_ms).shutdown = shutdown.reason
     return [fx.Later(PASS_ON_AFTER_S, st.PassOnSigterm())]
 
 
@@ -121,7 +125,7 @@ def _obey_notice(attempt: LiveAttempt, notice: Notice, now: Now, saved: bool) ->
         return stop(attempt, now, Reason("interrupted", f"{notice.shutdown}, {outcome}"))
     ranks = [rank for on_node in notice.nodes.values() for rank in on_node]
     message = f"A preemption notice came for {name_ranks(ranks)}, {outcome}."
-    if notice.sent_sigterm and not attempt.rules.gang:
+    if notice.sent_sigterm and not (attempt.rules.gang or notice.is_drain):
         message = f"The trial was sent SIGTERM, {outcome}."
     if not attempt.is_cut_short and not attempt.failures:
         notice.ended_it = "saved" if saved else "timed out"

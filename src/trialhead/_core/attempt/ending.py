@@ -72,7 +72,7 @@ def _blame(attempt: LiveAttempt, shutdown: bool) -> tuple[Failure, tuple[Failure
     saved = attempt.saved_elsewhere or (notice and notice.ended_it == "saved")
     if attempt.saved_elsewhere:
         failure = replace(failure, message="It got a preemption notice, and its own run stored a checkpoint.")
-    if notice and notice.sent_sigterm and not (attempt.rules.gang or shutdown or saved):
+    if notice and notice.sent_sigterm and not (attempt.rules.gang or shutdown or saved or notice.is_drain):
         # Free retries would start a trial again for ever, when someone means to be rid of it.
         return replace(failure, cause="worker") if notice.ended_it else failure, later
     if notice or shutdown:

@@ -47,6 +47,10 @@ def _on_received(attempt: LiveAttempt, received: st.Received, now: Now) -> fx.Ou
         case m.Preempted(deadline_ms, by_sigterm) if not attempt.is_cut_short:
             notice = deadlines.give_notice(attempt, [rank], now, deadline_ms)
             notice.sent_sigterm.update([rank] if by_sigterm else [])
+            if not (by_sigterm or notice.is_drain):
+                notice.is_drain = True
+                # A rank can ask for notices. A class or a command saves only when it is signalled.
+                return [] if attempt.rules.gang else [fx.Later(deadlines.PASS_ON_AFTER_S, st.PassOnSigterm())]
         case m.SavedElsewhere():
             attempt.saved_elsewhere = True
         case Inspectable() | Vitals() | Stack():

@@ -94,6 +94,7 @@ class Notice(Struct):
     first_informed_query: int
     nodes: dict[str, list[int]] = {}  # The ranks that it came for.
     sent_sigterm: set[int] = set()  # The ranks that have said so.
+    is_drain: bool = False  # Its node is going, so a SIGTERM was not meant for this job alone.
     shutdown: Reason | None = None
     ended_it: Literal["saved", "timed out"] | None = None
 

@@ -76,6 +76,7 @@ class Shutdown(Stimulus):
     """The driver must end, and allows the grace of a preemption."""
 
     reason: Reason
+    grace_s: float | None = None  # Where a batch system has said how long there is.
 
 
 class Tick(Stimulus):

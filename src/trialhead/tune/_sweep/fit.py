@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -49,9 +50,16 @@ _used: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDict
 def fit(sweep: Sweep, environment: Environment | None = None) -> History:
     if sweep.stored and _is_still_rays(sweep.stored):
         _take_over(sweep, sweep.stored)
-    stored = sweep.stored
-    secrets = stored.objects.secrets if stored else Secrets()
-    with secrets.hidden_in_errors(), Driver(environment) as driver:
+    with contextlib.ExitStack() as outermost, Driver(environment) as driver:
+        if driver.engine.job:
+            from trialhead.tune._sweep.requeued import as_restore
+
+            if (restore := as_restore(sweep, driver.engine.job)) and restore.stored:
+                adopt(restore.stored, restore.param_space)
+                sweep = restore
+        stored = sweep.stored
+        secrets = stored.objects.secrets if stored else Secrets()
+        outermost.enter_context(secrets.hidden_in_errors())
         project = code.Code()
         storage, name, is_named = _locate(sweep)
         objects = Objects(storage, secrets)
