@@ -19,6 +19,7 @@ _CONTROL = TorchConfig(backend="gloo", timeout_s=COLLECTIVE_TIMEOUT_S)
 
 class RLBackend(BackendConfig):
     _pool: SandboxPool
+    _trainer = "rl"
     _shares_gpus = True
 
     def __init__(self, spec: RunSpec) -> None:
