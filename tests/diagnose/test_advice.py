@@ -1,6 +1,7 @@
 """For every rule: following its advice cures the run, and no other finding says the opposite."""
 
 import itertools
+import random
 import re
 import shutil
 from collections.abc import Callable
@@ -279,6 +280,20 @@ CASES = {
             lambda folder, workers: rl(rollout_wait_s=4 / workers),
             {"workers": 1},
             told("Add rollout workers", workers=4),
+        )
+    ],
+    "confirmation": [
+        Case(
+            real,
+            {"confirm": tune.Confirm(1, 2), "num_samples": 1},
+            told("drop confirm", confirm=None),
+        )
+    ],
+    "lead_within_noise": [
+        Case(
+            real,
+            {"x": tune.grid_search([0.4, 0.6]), "loss": lambda x, step: x / 100 + 1 / step + random.random()},
+            lambda it: pasted(it, TuneConfig=dict, tune=tune),
         )
     ],
     "identical_configs": [Case(real, {"x": 0.123456789012345}, space)],

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trialhead.tune import Tuner
     from trialhead.tune._command.command import Command
 
-_WITH_RESUME = ("resume", "samples", "params", "address", "rerun_failed")
+_WITH_RESUME = ("resume", "samples", "params", "address", "rerun_failed", "confirm")
 
 
 class SweepCommand(TyperCommand):
@@ -68,6 +68,9 @@ def sweep(
     keep_checkpoints: Annotated[int | None, _option("For each trial. By default, all.", "N", min=1)] = None,
     max_checkpoint_bytes: Annotated[str | None, _option("For the whole run, such as 20GB.", "SIZE")] = None,
     seed: Annotated[int | None, _option("Gives the same configs and seeds each time.", "N", min=0)] = None,
+    confirm: Annotated[
+        str | None, _option("Runs the best again under fresh seeds: 3x5 is 3 configs, 5 seeds.", "TOPxSEEDS")
+    ] = None,
     name: Annotated[str | None, _option("The run's folder in --storage.", "NAME", "--name")] = None,
     storage: Annotated[str | None, _option("A folder or a URI. By default, ~/ray_results.", "PATH")] = None,
     address: Annotated[
@@ -105,7 +108,7 @@ def sweep(
 
 def _new(given: dict[str, Any], words: list[str]) -> Tuner:
     from trialhead import tune
-    from trialhead._cli.params import parse_params, parse_plug_in
+    from trialhead._cli.params import parse_confirm, parse_params, parse_plug_in
 
     space, read = parse_params(given.get("params") or ()), None
     searcher, scheduler, samples = given.get("searcher"), given.get("scheduler"), given.get("samples")
@@ -127,6 +130,8 @@ def _new(given: dict[str, Any], words: list[str]) -> Tuner:
         raise ValueError("--metric and --mode go together. Give both, as in --metric val_loss --mode min.")
     if not metric and (searcher == "auto" or scheduler):
         raise ValueError("The searcher or the early stopping needs a metric. Give --metric and --mode.")
+    if not metric and "confirm" in given:
+        raise ValueError("--confirm ranks trials, so it needs a metric. Give --metric and --mode.")
     command = _command(words or (read.words if read else []), given.get("pattern"))
     command.is_wandb, command.target = read is not None, read.target if read else None
     if read and words and not any(word.startswith("${args") for word in words):
@@ -142,6 +147,7 @@ def _new(given: dict[str, Any], words: list[str]) -> Tuner:
         time_budget_s=given.get("time_budget"),
         trial_timeout_s=given.get("timeout"),
         seed=given.get("seed"),
+        confirm=parse_confirm(given["confirm"]) if "confirm" in given else None,
     )
     run_config = tune.RunConfig(
         name=given.get("name"),
@@ -202,7 +208,7 @@ def _command(words: list[str], pattern: str | None) -> Command:
 def _resumed(given: dict[str, Any], words: list[str]) -> Tuner:
     from trialhead import tune
     from trialhead._cli.common import read_run
-    from trialhead._cli.params import parse_params
+    from trialhead._cli.params import parse_confirm, parse_params
     from trialhead._model.values import opaque_leaves
 
     for key in (key for key in given if key not in _WITH_RESUME):
@@ -236,6 +242,7 @@ def _resumed(given: dict[str, Any], words: list[str]) -> Tuner:
             started.settings["param_space"], parse_params(given.get("params") or ()), run
         ),
         num_samples=given.get("samples"),
+        confirm=parse_confirm(given["confirm"]) if "confirm" in given else None,
     )
 
 

@@ -59,6 +59,8 @@ RULES: tuple[Rule, ...] = (
     Rule("rl_truncated", signs.rewards, live=True, needs_journal=True),
     Rule("rl_length_drift", signs.rewards, live=True, needs_journal=True),
     Rule("rl_waiting", signs.rewards, live=True, needs_journal=True),
+    Rule("confirmation", signs.confirmation, needs_journal=True),
+    Rule("lead_within_noise", signs.never),
     Rule("identical_configs", signs.trials(2), live=True),
     Rule("identical_results", signs.trials(4), live=True),
     Rule("stop_rule", signs.stop_rules, live=True, needs_journal=True),

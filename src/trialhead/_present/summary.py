@@ -35,6 +35,10 @@ def best_text(run: History, board: Leaderboard, job: Job) -> str:
     objective, standing = run.spec.objective, board.standing_of(job)
     assert objective and standing
     value = f"{one_line(objective.metric)}={format_value(objective.signed(standing.mean))}"
+    if standing.place > 0:
+        from trialhead._present.confirmation import basis_of
+
+        return f"{value}, {basis_of(run)}"
     where = f", the mean of {standing.repeats} repeats, best in" if standing.repeats > 1 else " in"
     return f"{value}{where} trial {label_of(job)}" + ", which failed" * (not standing.did_not_fail)
 
@@ -73,13 +77,17 @@ def _sweep_facts(run: History, board: Leaderboard) -> list[Fact]:
             facts.append(("Note", f"{best_text(run, board, failed)}, scored better and is passed over"))
     elif run.spec.objective is not None and run.state.jobs_made:
         facts.append(("Best", "none. " + printable(why_no_best(run, run.jobs(), run.spec.objective))))
+    if run.state.confirmation:
+        from trialhead._present.confirmation import remarks_on
+
+        facts += [("Confirm", text) for text in remarks_on(run)]
     return facts
 
 
 def _why_search_ended(run: History, reason: Reason) -> str:
     if "trials" in reason.facts:  # It gives the count itself.
         return printable(reason.message)
-    ran, planned = len(run.all_jobs.where("attempts")), run.spec.planned_jobs
+    ran, planned = len(run.searched().where("attempts")), run.searches_planned
     share = f"{ran:,} of {count_of(planned, 'trial')}" if planned else count_of(ran, "trial")
     return f"{share} ran: {printable(reason.message)}"
 

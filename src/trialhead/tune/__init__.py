@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         SyncConfig,
         TuneConfig,
     )
+    from trialhead.tune.confirm import Confirm
     from trialhead.tune.continuation import continue_from
     from trialhead.tune.experiment import Experiment
     from trialhead.tune.progress_reporter import CLIReporter, JupyterNotebookReporter, ProgressReporter
@@ -55,6 +56,7 @@ __all__ = [
     "Callback",
     "Checkpoint",
     "CheckpointConfig",
+    "Confirm",
     "Experiment",
     "ExperimentAnalysis",
     "FailureConfig",
@@ -109,6 +111,7 @@ __getattr__, __dir__ = lazy_exports(
         ".analysis": "ExperimentAnalysis",
         ".callback": "Callback",
         ".config": "CheckpointConfig FailureConfig ResumeConfig RunConfig SyncConfig TuneConfig",
+        ".confirm": "Confirm",
         ".continuation": "continue_from",
         ".experiment": "Experiment",
         ".progress_reporter": "CLIReporter JupyterNotebookReporter ProgressReporter",

@@ -20,6 +20,7 @@ from trialhead._model.checks import (
 
 if TYPE_CHECKING:
     from trialhead.tune.callback import Callback
+    from trialhead.tune.confirm import Confirm
     from trialhead.tune.experiment import Trial
     from trialhead.tune.progress_reporter import ProgressReporter
     from trialhead.tune.schedulers import TrialScheduler
@@ -44,6 +45,7 @@ class TuneConfig:
         chdir_to_trial_dir: Refused. To stay in the launch folder, set `RAY_CHDIR_TO_TRIAL_DIR=0`.
         seed: Gives the same configs on every run, and seeds each trial's `random`, NumPy and torch.
         trial_timeout_s: An attempt that runs longer is killed, and counts as a failure.
+        confirm: A `Confirm` runs the leaders again under fresh seeds, and picks the best by their means.
 
     Example:
         >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, search_alg="auto", seed=0)
@@ -63,6 +65,7 @@ class TuneConfig:
     _: KW_ONLY
     seed: int | None = None
     trial_timeout_s: float | timedelta | None = None
+    confirm: Confirm | None = None
 
     def __post_init__(self) -> None:
         if self.mode is not None:
@@ -82,6 +85,13 @@ class TuneConfig:
         for name in ("trial_name_creator", "trial_dirname_creator"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} is {getattr(self, name)!r}. Give a function of the trial.")
+        if self.confirm is not None:
+            from trialhead.tune.confirm import Confirm
+
+            check_type(
+                "confirm", self.confirm, Confirm, "a tune.Confirm, such as tune.Confirm(top=3, seeds=5)"
+            )
+            self.confirm.__post_init__()
         if self.chdir_to_trial_dir is not None:
             raise DeprecationWarning(
                 "chdir_to_trial_dir is gone. To stay in the launch folder, set RAY_CHDIR_TO_TRIAL_DIR=0."

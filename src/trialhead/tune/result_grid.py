@@ -109,6 +109,21 @@ class ResultGrid:
         """How many trials ended without an error."""
         return self._jobs.values("status").count("TERMINATED")
 
+    @property
+    def confirmed(self) -> DataFrame:
+        """What `Confirm` found: one row for each leader, best first.
+
+        It has `config/KEY`, the `mean` of `n` runs, and `low` and `high`: 95% intervals that hold for all
+        rows at once. `failed` runs gave no result, and `tied` leaders can't be told apart from the winner.
+        `search` is the score that the leader's `trial` had, and `result` is the run nearest to the mean.
+
+        Raises:
+            RuntimeError: If the run has confirmed nothing. It says why.
+        """
+        from trialhead._present.confirmation import confirmed_frame
+
+        return confirmed_frame(self._run)
+
     def get_best_result(
         self,
         metric: str | None = None,
@@ -119,7 +134,8 @@ class ResultGrid:
         """Returns the result of the best trial.
 
         A failed trial wins only if no other has a finite score. Under `Repeater`, it is the best repeat of
-        the config with the best mean. A lone trial is the best, whatever it reported.
+        the config with the best mean. After `Confirm`, it is the winner's run that came nearest to its mean,
+        unless another metric, mode or scope is asked for. A lone trial is the best, whatever it reported.
 
         Args:
             metric: What to rank by. By default, the run's metric.
@@ -142,6 +158,7 @@ class ResultGrid:
         """Returns the best `k` results, best first, as `get_best_result` ranks them.
 
         There are fewer if fewer have a finite score. Under `Repeater`, each is of another config.
+        After `Confirm`, the first are one run of each leader, in the order of `confirmed`.
 
         Args:
             k: How many.
@@ -169,7 +186,7 @@ class ResultGrid:
             filter_metric: Take each trial's best report by this metric.
             filter_mode: "min" or "max". If only one of the two is given, the other is the run's.
         """
-        from trialhead._present.runs import ENDING_COLUMNS, ending_of
+        from trialhead._present.runs import ENDING_COLUMNS, confirms_of, ending_of
 
         objective = self._objective(filter_metric, filter_mode) if filter_metric or filter_mode else None
         run, reporting, records, ranked = self._run, self._jobs.where("row_count"), [], False
@@ -184,9 +201,12 @@ class ResultGrid:
             records.append({**frames.flat_result(run, job, best or job.last_row), "logdir": job.id})
         if objective and reporting and not ranked and not any(objective.metric in row for row in records):
             raise ValueError(ranking.why_no_best(run, reporting, objective))
-        names = {it: f"trial/{it}" if any(it in row for row in records) else it for it in ENDING_COLUMNS}
+        names = {
+            it: f"trial/{it}" if any(it in row for row in records) else it
+            for it in (*ENDING_COLUMNS, "confirms")
+        }
         for row, job in zip(records, self._jobs, strict=True):
-            row.update({names[key]: value for key, value in ending_of(job).items()})
+            row.update({names[key]: value for key, value in (ending_of(job) | confirms_of(run, job)).items()})
         return frames.frame_of(records)
 
     def why(self) -> Findings:

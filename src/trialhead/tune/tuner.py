@@ -13,6 +13,7 @@ from trialhead.tune.config import ResumeConfig, RunConfig, TuneConfig, as_run_co
 
 if TYPE_CHECKING:
     from trialhead._history import History
+    from trialhead.tune.confirm import Confirm
     from trialhead.tune.continuation import Continuation
     from trialhead.tune.result_grid import ResultGrid
 
@@ -75,6 +76,7 @@ class Tuner:
         storage_filesystem: Any = None,
         *,
         num_samples: int | None = None,
+        confirm: Confirm | None = None,
         tune_config: TuneConfig | None = None,
         run_config: RunConfig | None = None,
     ) -> Tuner:
@@ -92,6 +94,7 @@ class Tuner:
             param_space: Hands back the secrets and objects that were not stored. Further trials use it.
             storage_filesystem: A pyarrow or fsspec filesystem that `path` is on.
             num_samples: Extends the run to this many samples in all.
+            confirm: Confirms the leaders of a run that has searched already, or was stopped.
             tune_config: Replaces the stored one, and so hands back plug-ins that could not be stored.
             run_config: Replaces the stored one. The run stays at `path`, whatever this names.
 
@@ -112,7 +115,7 @@ class Tuner:
             errored="resume" if resume_errored else "restart" if restart_errored else "skip",
         )
         tuner = cls(trainable, param_space=param_space, tune_config=tune_config, run_config=run_config)
-        tuner._sweep.num_samples = num_samples
+        tuner._sweep.num_samples, tuner._sweep.confirm = num_samples, confirm
         tuner._go_on_from(path, storage_filesystem, resume)
         return tuner
 

@@ -6,7 +6,7 @@ A restore sends the journal through the same code, and drops its commands, so pl
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialhead._core.rows import FILLED_IN_KEYS, last_result_of, result_of
 from trialhead._core.state import Job
@@ -25,6 +25,9 @@ from trialhead.tune.experiment import Trial
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.schedulers import FIFOScheduler, TrialScheduler
 
+if TYPE_CHECKING:
+    from trialhead.tune._sweep.confirmation import Confirmer
+
 _NUMBERS = frozenset((float, int))
 
 
@@ -40,6 +43,7 @@ class PluginDispatcher:
         self._named_stop_keys: set[str] = set()
         self._stopped_on: dict[str, dict[str, Any]] = {}  # With what the scheduler added for the searcher.
         self.arriving: Trial | None = None  # The trial that is being submitted.
+        self.confirmer: Confirmer | None = None  # Its runs are hidden from the scheduler and the searcher.
 
     def go_live(self) -> None:
         self._choose_listeners()  # So that they know of this driver, on a later restore.
@@ -81,7 +85,7 @@ class PluginDispatcher:
                 self._notify("on_trial_recover", job_of(event.job))
             case ev.JobEnded() if event.outcome != "cancelled":
                 yield from self._on_ended(job_of(event.job), event)
-            case ev.JobReopened() if event.job not in controller.live:
+            case ev.JobReopened() if event.job not in controller.live and not self._state.confirms(event.job):
                 trial = controller.live[event.job] = controller.trials.of(job_of(event.job))
                 self._scheduler.on_trial_add(controller, trial)
             case ev.Steered(action="set") if limit := event.values.get("max_concurrent_trials"):
@@ -101,7 +105,10 @@ class PluginDispatcher:
         if arriving := self.arriving:
             config, arriving._job, self.arriving = arriving.config, job, None
             arriving.config = config
-        elif not (self._state.steering and job.index in self._state.steering.added):
+        if self._state.confirms(job.id):
+            controller.trials.of(job, arriving)
+            return
+        if not arriving and not (self._state.steering and job.index in self._state.steering.added):
             self._source.replay(event)
         trial = controller.live[job.id] = controller.trials.of(job, arriving)
         self._scheduler.on_trial_add(controller, trial)
@@ -129,6 +136,7 @@ class PluginDispatcher:
             or settings.stop_at
             or self._hooks
             or job.status != "RUNNING"
+            or self._state.confirmation
         ):
             return False
         if settings.checkpoints.checkpoint_frequency or report.checkpoint is not None:
@@ -149,10 +157,14 @@ class PluginDispatcher:
         if error := self._missing_metric(job, flat):
             yield cmd.Abort(error)
         reason = self._stop_reason(job, result, flat)
+        confirmer = self.confirmer if self._state.confirms(job.id) else None
+        if confirmer:
+            reason = confirmer.end_of(job, flat, reason)
         if reason and not job.ended:
             yield cmd.Stop(job.id, reason, settings.saves_at_end)
         elif not reason and job.status == "RUNNING":
-            self._ask_scheduler(trial, flat)
+            if not confirmer:
+                self._ask_scheduler(trial, flat)
         elif job.status == "PAUSED":  # It was paused between two reports.
             controller.save_trial(trial)
         if controller.clones and controller.clones.has_caught_up(job):

@@ -64,6 +64,10 @@ def fit(sweep: Sweep, environment: Environment | None = None) -> History:
         storage, name, is_named = _locate(sweep)
         objects = Objects(storage, secrets)
         settings = _settings(sweep, objects)
+        if settings.tune.confirm:
+            from trialhead.tune._sweep import confirmation
+
+            confirmation.check(settings)
         created = stored.state.created if stored else None
         seed = created.seed if created else _new_seed(settings)
         # Before the plug-ins change, so that a replay starts where they did.
@@ -104,7 +108,7 @@ def fit(sweep: Sweep, environment: Environment | None = None) -> History:
         policy = make_policy(run, settings, source, payload, planned, sweep.resume, change)
         created = driver.load("tune", name, seed, created or "new", policy)
         if change and isinstance(settings.searcher, BasicVariantGenerator):
-            change.check_grid(run.view.every_job.values(), settings.searcher, run)
+            change.check_grid(run.view.searched(), settings.searcher, run)
         _used[created.run_id, id(settings.searcher)] = settings.searcher
         driver_config = _driver_config(settings, run, planned, recipe, project)
         if change and before and not change.may_be_used:
@@ -185,11 +189,14 @@ def _settings(sweep: Sweep, objects: Objects) -> Settings:
             parts["tune_config"] = dataclasses.replace(parts["tune_config"], **steering.limits)
         if sweep.num_samples is not None:
             parts["tune_config"] = dataclasses.replace(parts["tune_config"], num_samples=sweep.num_samples)
+        if sweep.confirm is not None:
+            parts["tune_config"] = dataclasses.replace(parts["tune_config"], confirm=sweep.confirm)
     return Settings(
         sweep.trainable,
         parts["param_space"] or {},
         parts["tune_config"] or TuneConfig(),
         parts["run_config"] or RunConfig(),
+        confirms_if_stopped=sweep.confirm is not None,
     )
 
 
@@ -273,6 +280,11 @@ def _pack(settings: Settings, first_checkpoint: Checkpoint | None) -> Payload:
 
 
 def _check_extension(stored: History, settings: Settings, planned: int | None) -> None:
+    if stored.state.confirmation and not settings.tune.confirm:
+        raise ValueError(
+            "The run has begun to confirm its leaders, and tune_config has no confirm. Give it "
+            "confirm=tune.Confirm(...) again, or leave tune_config out."
+        )
     made = stored.state.searched_before(stored.state.jobs_made)
     if planned is not None and planned < made:
         raise ValueError(

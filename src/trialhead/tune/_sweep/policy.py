@@ -51,6 +51,7 @@ from trialhead.tune.trainable.util import resources_of
 
 if TYPE_CHECKING:
     from trialhead._model import steering
+    from trialhead.tune._sweep.confirmation import Confirmer
     from trialhead.tune._sweep.steering import SweepSteering
 
 SEARCHER_PATIENCE_S = 30.0
@@ -90,6 +91,11 @@ class TunePolicy:
         self._idled = False
         self._stuck_since: float | None = None
         self._first: Proposal | None = None  # Until the trainable has been checked against it.
+        self._confirmer: Confirmer | None = None
+        if settings.tune.confirm:
+            from trialhead.tune._sweep import confirmation
+
+            self._confirmer = self._plugins.confirmer = confirmation.Confirmer(run, settings)
 
     def begin(self) -> cmd.Commands:
         self._stopping = self._idled = False
@@ -98,7 +104,8 @@ class TunePolicy:
         self._hooks.begin(self._planned)
         if self._resume is not None:
             yield from self._reopen_trials(self._resume)
-            for trial in self._controller.get_live_trials():
+            reruns = map(self._controller.trials.of, self._confirmer.unfinished() if self._confirmer else ())
+            for trial in (*self._controller.get_live_trials(), *reruns):
                 yield from self._check_restored(trial)
             self._stored_requests = {repr(request): request for request in self._stored_requests.values()}
             if self._space_change:
@@ -151,15 +158,17 @@ class TunePolicy:
             yield from self._controller.clones.apply()
         if self._first and self._first.trial_id not in self._state.pending:  # Meanwhile its worker starts.
             yield from self._record_unread_keys(self._first)
-        if not self._stopping and self._has_work():
+        if not self._stopping and self._is_searching():
             yield from self._check_limits()
         if not self._stopping and not (steered and steered.paused_at is not None):
             yield from self._create_trials()
             if not (steered and steered.held):  # A scheduler may be waiting for that trial.
                 yield from self._settle_if_idle()
+        if self._confirmer and not self._has_work():
+            yield from self._confirmer.advance(self._config_of, self._submit)
 
     def steer(self, request: steering.Request) -> steering.Decision:
-        if self._stopping:
+        if self._stopping and not (self._state.confirmation and request.action not in ("add", "set")):
             raise ValueError(f"The sweep is ending: {self._state.search_ended}.")
         return self._steering().decide(request)
 
@@ -174,6 +183,11 @@ class TunePolicy:
     def _has_work(self) -> bool:
         state = self._state
         return bool(state.pending or state.paused or state.live or self._controller.more_trials_coming)
+
+    def _is_searching(self) -> bool:
+        if self._state.confirmation is None:
+            return self._has_work()
+        return self._controller.more_trials_coming or bool(self._controller.get_live_trials())
 
     def candidates(self) -> Iterable[Job]:
         if (steered := self._state.steering) is None:
@@ -190,7 +204,8 @@ class TunePolicy:
             if donors := [job for job in self._controller.clones.donors_to_rerun() if job.id not in held]:
                 return donors
         if self._scheduler_chooses:
-            return self._chosen_jobs()
+            pending = self._state.pending.values() if self._state.confirmation else ()
+            return itertools.chain([it for it in pending if self._state.confirms(it.id)], self._chosen_jobs())
         waiting = (*self._state.pending.values(), *self._state.paused.values())
         clones = self._controller.clones  # Without a scheduler there are none.
         is_fifo = type(self._settings.scheduler) is FIFOScheduler
@@ -205,7 +220,9 @@ class TunePolicy:
                 "A config", {f"config[{key!r}]": item for key, item in config.items()}, error
             ) from error
         seed = None
-        if self._settings.tune.seed is not None:
+        if confirms := self._state.confirms(job.id):
+            seed = confirms[1]
+        elif self._settings.tune.seed is not None:
             is_added = self._state.steering and job.index in self._state.steering.added
             number = f"added/{job.index}" if is_added else self._state.searched_before(job.index)
             digest = hashlib.sha256(f"{self._settings.tune.seed}/{number}".encode()).digest()
@@ -396,20 +413,28 @@ class TunePolicy:
         if objects.secrets and not are_same(config := objects.secrets.as_given_now(job.config), job.config):
             reason = Reason("restored", "a value that holds a secret was handed back with other changes")
             yield cmd.Reconfigure(job.id, reason, config)
-        if any(map(is_hidden, opaque_leaves(trial.config))):  # Such as one that `sample_from` computed.
-            if given := self._state.steering and self._state.steering.added.get(job.index):
-                objects.secrets.refill(job.config, self._steering().proposal(job.id, given, job.index).config)
-            else:
-                objects.secrets.refill(job.config, self._source.config_again(job))
-            trial.config = objects.revive(job.config)
-        for opaque in opaque_leaves(trial.config):
-            raise missing_object(opaque, "param_space")
-        asked = resources_of(self._settings.trainable, trial.config)
+        asked = resources_of(self._settings.trainable, self._config_of(job))
         # While the trainable asks for the same as before, a scheduler's resize stands.
         if asked is not None and (request := request_from(asked)) != self._stored_requests[job.id]:
             reason = Reason("restored", "the restored trainable asks for other resources")
             yield cmd.Resize(job.id, reason, self._feasible_request(request))
         self._run.check(job.request, "tune.with_resources")
+
+    def _config_of(self, job: Job) -> dict[str, Any]:
+        """With the secrets and objects that the journal lacks, such as one that `sample_from` computed."""
+        trial, objects = self._controller.trials.of(job), self._run.objects
+        if any(map(is_hidden, opaque_leaves(trial.config))):
+            if confirms := self._state.confirms(job.id):
+                again = self._config_of(self._run.view.every_job[confirms[0]])
+            elif given := self._state.steering and self._state.steering.added.get(job.index):
+                again = self._steering().proposal(job.id, given, job.index).config
+            else:
+                again = self._source.config_again(job)
+            objects.secrets.refill(job.config, again)
+            trial.config = objects.revive(job.config)
+        for opaque in opaque_leaves(trial.config):
+            raise missing_object(opaque, "param_space")
+        return trial.config
 
     def _warn_if_all_alike(self) -> cmd.Commands:
         jobs = list(self._state.jobs.values())
@@ -453,9 +478,10 @@ class TunePolicy:
         if isinstance(self._settings.failures.fail_fast, str) and job.failure and not self._stopping:
             self._stopping = True
             yield cmd.Abort(error_of(self._run.view, job.failure))
-        yield from self._stop_all(
-            Reason("fail_fast", f"fail_fast ended the run when {job.name} failed", {"trial": job.id})
-        )
+        reason = Reason("fail_fast", f"fail_fast ended the run when {job.name} failed", {"trial": job.id})
+        yield from self._stop_all(reason)
+        if self._confirmer:
+            yield from self._confirmer.cancel(reason)
 
     def _stop_all(self, reason: Reason) -> cmd.Commands:
         self._stopping = True

@@ -43,13 +43,19 @@ _OWN_FILES = ("result.json", "progress.csv", "params.json", "params.pkl", "error
 
 class Settings:
     def __init__(
-        self, trainable: Any, space: dict[str, Any], tune_config: TuneConfig, run_config: RunConfig
+        self,
+        trainable: Any,
+        space: dict[str, Any],
+        tune_config: TuneConfig,
+        run_config: RunConfig,
+        confirms_if_stopped: bool = False,
     ) -> None:
         check_again(tune_config, run_config)
         self.trainable = checked_trainable(trainable)
         self.name = trainable if isinstance(trainable, str) else name_of(self.trainable)
         self.is_class = is_class_trainable(self.trainable)
         self.space, self.tune, self.run = space, tune_config, run_config
+        self.confirms_if_stopped = confirms_if_stopped
         self.checkpoints = run_config.checkpoint_config or CheckpointConfig()
         self.failures = run_config.failure_config or FailureConfig()
         self.sync = run_config.sync_config or SyncConfig()
