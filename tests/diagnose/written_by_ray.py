@@ -16,6 +16,7 @@ import ray
 from ray import train, tune
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
 
 STORAGE = sys.argv[1]
 
@@ -59,6 +60,69 @@ def hangs(config):
     tune.report({"loss": config["x"] / 2})
     if config["x"] == 2:
         time.sleep(600)
+
+
+def learns(config):
+    start = 0
+    if checkpoint := tune.get_checkpoint():
+        start = eval(Path(checkpoint.path, "state.txt").read_text())["step"]
+    for step in range(start + 1, 10):
+        save({"loss": 1 / step / config["depth"], "step": step})
+        if step == 2 and tune.get_context().get_trial_id().endswith("2"):
+            keep_a_killed_copy("learning", trials=3)
+
+
+class Counts(tune.Trainable):
+    count = trials = 0
+
+    def reset_config(self, config):
+        self.count, self.trials = 0, self.trials + 1
+        return True
+
+    def step(self):
+        if self.trials == 3 and self.count == 3:
+            keep_a_killed_copy("counting", trials=4, steps=3)
+        self.count += 1
+        return {"loss": (self.config["x"] - 0.3) ** 2, "count": self.count}
+
+    def save_checkpoint(self, folder):
+        return {"count": self.count}
+
+
+class UntilCopied(tune.Stopper):
+    def __init__(self, name):
+        self.copy = Path(STORAGE, "more", f"{name}-killed")
+
+    def __call__(self, trial_id, result):
+        return result["training_iteration"] >= 4
+
+    def stop_all(self):
+        return self.copy.exists() and sys.argv[1:2] == [STORAGE]  # Only in this script.
+
+
+def keep_a_killed_copy(name, trials, steps=2):
+    """In a trial, which holds still until Ray has stored all that came before."""
+    run, copy = Path(STORAGE, "more", name), Path(STORAGE, "more", f"{name}.copy")
+    while True:
+        time.sleep(0.3)
+        shutil.rmtree(copy, ignore_errors=True)
+        with contextlib.suppress(OSError, ValueError):
+            [state] = shutil.copytree(run, copy).glob("experiment_state-*.json")
+            last = [json.loads(it[1])["last_result"] for it in json.loads(state.read_text())["trial_data"]]
+            rows = sum(len(file.read_text().splitlines()) for file in copy.glob("*/result.json"))
+            if sum(it.get("training_iteration", 0) for it in last) == rows == 4 * (trials - 1) + steps:
+                return copy.rename(copy.with_name(f"{name}-killed"))
+
+
+def cut_off(name, trainable, space, checkpoints, **settings):
+    tune.Tuner(
+        trainable,
+        param_space=space,
+        tune_config=tune.TuneConfig("min", "loss", reuse_actors=True, max_concurrent_trials=1, **settings),
+        run_config=tune.RunConfig(
+            name, f"{STORAGE}/more", checkpoint_config=checkpoints, stop=UntilCopied(name), verbose=0
+        ),
+    ).fit()
 
 
 def loop():
@@ -123,6 +187,28 @@ sweep(
     mode="max",
     scheduler=ASHAScheduler(max_t=8, reduction_factor=2),
 )
+cut_off(
+    "learning",
+    tune.with_resources(learns, {"cpu": 0.5}),
+    {
+        "depth": tune.grid_search([1, 2]),
+        "model": {"width": tune.choice([8, 16, 32]), "shape": (3, 3)},
+        "api_key": "hunter2-hunter2",
+    },
+    tune.CheckpointConfig(num_to_keep=1),
+    num_samples=3,
+    scheduler=ASHAScheduler(max_t=20, grace_period=5, reduction_factor=2),
+)
+cut_off(
+    "counting",
+    Counts,
+    {"x": tune.uniform(0, 1)},
+    tune.CheckpointConfig(checkpoint_frequency=2),
+    num_samples=6,
+    search_alg=OptunaSearch(seed=1),
+)
+settings = [eval(line, {"tune": tune}) for line in sys.argv[2:]]
+Path(STORAGE, "more", "settings.pkl").write_bytes(ray.cloudpickle.dumps(settings))
 kept = train.CheckpointConfig(num_to_keep=2)
 DataParallelTrainer(
     loop, run_config=train.RunConfig(name="training", storage_path=STORAGE, checkpoint_config=kept)

@@ -1,6 +1,7 @@
 import pytest
 
 import trialhead
+from tests.support.s3 import moto_bucket  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

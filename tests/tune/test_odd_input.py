@@ -100,12 +100,11 @@ def test_a_trial_that_lies_several_folders_down_is_read_back(tmp_path):
     assert tune.Result.from_path(result.path).metrics["score"] == 6
 
 
-def test_a_folder_that_ray_wrote_is_refused_with_what_can_be_done(tmp_path):
+def test_a_folder_of_rays_whose_pickle_is_damaged_says_what_to_pass(tmp_path):
     (tmp_path / "tuner.pkl").write_bytes(b"")
-    assert not tune.Tuner.can_restore(tmp_path)
-    for read in (tune.ExperimentAnalysis, lambda path: tune.Tuner.restore(path, three_steps)):
-        with pytest.raises(ValueError, match=r"written by Ray.*trialhead why"):
-            read(tmp_path)
+    with pytest.raises(tune.TuneError, match=r"tuner\.pkl does not load.*tune_config=\.\.\."):
+        tune.Tuner.restore(tmp_path, three_steps, param_space={}).fit()
+    assert [it.name for it in tmp_path.iterdir()] == ["tuner.pkl"]
 
 
 def test_tune_run_starts_from_a_checkpoint_object(tmp_path):

@@ -194,8 +194,13 @@ def _command_line(run: History, space: Values, settings: Values, warm: Values) -
     for part in ("failure_config", "checkpoint_config"):
         settings = settings | settings.get(part, {}).get("kwargs", {})
     options = [
-        (option, str(settings[key])) for key, option in _OPTIONS.items() if settings.get(key) is not None
+        (option, str(value))
+        for key, option in _OPTIONS.items()
+        if (given := settings.get(key)) is not None
+        for value in (given if isinstance(given, list) else [given])
     ]
+    if confirm := settings.get("confirm"):
+        options.append(("--confirm", writer.arguments([], {"top": 3, **confirm["kwargs"]}, "")))
     bundle = run.all_jobs[0].request.bundles[0]
     options += [
         (f"--{it.lower()}s", f"{bundle.get(it, 0):g}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import socket
 import time
@@ -98,7 +99,12 @@ def _trials(folder: Folder, state: Values) -> list[RayTrial]:
         if folder.storage.exists(f"{path}/params.json") or folder.storage.exists(f"{path}/checkpoint_000000"):
             trial = read_trial(folder, path, {}, {})
             trials.setdefault(trial.id, trial)
-    return list(trials.values())
+    return sorted(trials.values(), key=_number_of)  # The state has them in the order of their first save.
+
+
+def _number_of(trial: RayTrial) -> float:
+    number = re.match(r"\d{1,9}", trial.tag)
+    return int(number[0]) if number else math.inf
 
 
 def _varied(trials: list[RayTrial]) -> dict[str, Values]:
@@ -238,8 +244,11 @@ class _Story:
         for key, limit in flatten(trial.stop).items():
             reached = as_number(lookup(trial.rows[-1], key)) if trial.rows else None
             if reached is not None and as_number(limit) is not None and reached >= limit:
-                return Reason("stop", f"{key} reached {reached:g}, and stop has {key}={limit:g}")
+                facts = {"key": key, "value": reached, "limit": limit}
+                return Reason("stop", f"{key} reached {reached:g}, and stop has {key}={limit:g}", facts)
         if not trial.was_told_to_stop or trial.length >= self._longest:
             return Reason("finished", "it ran to its end")
         message = f"it was stopped at iteration {trial.length}, while others ran to {self._longest}"
-        return Reason("stopper" if self._stops_by_rule else "stopped-early", message)
+        if self._stops_by_rule:
+            return Reason("stopper", message, {"stopper": "Ray's stopper"})
+        return Reason("stopped-early", message)
