@@ -29,17 +29,20 @@ class Leaderboard:
         self._leaders: dict[str, Standing] = {}
         self._floor: Standing | None = None  # No job outside `_leaders` stands higher.
         self._repeats: dict[str, dict[int, None]] = {}  # The indexes of each config's jobs.
+        confirmation = self._run.state.confirmation
+        self._placings = confirmation and confirmation.placings
         if (objective := self._run.spec.objective) is None:
             return
+        placed = set(map(self._run.catalog.index_of.get, self._placings or ()))
         jobs, sign = self._run.all_jobs, objective.signed(1)
         columns = zip(jobs.values("status"), jobs.values("value"), jobs.values("config_key"), strict=True)
         unrepeated = (
             (status != "ERROR", sign * value, -index)
             for index, (status, value, key) in enumerate(columns)
-            if key is None and value is not None and math.isfinite(value)
+            if key is None and value is not None and math.isfinite(value) and index not in placed
         )
         best = (-earliness for _, _, earliness in heapq.nlargest(size + 1, unrepeated))
-        self._rank([*best, *jobs.where("config_key").indexes])
+        self._rank([*best, *jobs.where("config_key").indexes, *(it for it in placed if it is not None)])
 
     def update(self, changed: Iterable[Job]) -> None:
         self._rank([job.index for job in changed if self._may_lead(job)])
@@ -50,7 +53,8 @@ class Leaderboard:
         if floor is None or spec.objective is None or job.id in self._leaders or config_key(spec, job):
             return True
         signed = score(self._run, job, spec.objective)
-        return not (floor.did_not_fail and floor.is_settled) or (signed is not None and signed >= floor.mean)
+        is_plain = floor.did_not_fail and floor.is_settled and not floor.place
+        return not is_plain or (signed is not None and signed >= floor.mean)
 
     def _rank(self, indexes: list[int]) -> None:
         for standing in self._standings(indexes):
@@ -78,6 +82,8 @@ class Leaderboard:
 
     def top(self, count: int) -> list[Job]:
         """Best first."""
+        if (confirmation := self._run.state.confirmation) and confirmation.placings is not self._placings:
+            self._rebuild(self._size)
         best = heapq.nlargest(count, self._leaders.values())
         if count and self._floor and (len(best) < count or best[-1] < self._floor):
             self._rebuild(max(self._size, count))
@@ -103,7 +109,9 @@ class Leaderboard:
         best = self.best()
         if best is None or best.status == "ERROR" or not self._run.state.counts.get("ERROR"):
             return None
-        scored = self._run.all_jobs.among("status", "ERROR").where("value", lambda value: value is not None)
+        if self._leaders[best.id].place:  # A single score is not to be set against a confirmed mean.
+            return None
+        scored = self._run.searched().among("status", "ERROR").where("value", lambda value: value is not None)
         failed = next((it for it in self._standings(scored.indexes) if not it.did_not_fail), None)
         is_better = failed and failed.kind == FINITE and failed.mean > self._leaders[best.id].mean
         return self._run.every_job[failed.job] if failed and is_better else None

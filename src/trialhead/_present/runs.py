@@ -25,6 +25,7 @@ from trialhead._storage import Storage, map_in_threads
 RUN_COLUMNS = (
     *("name", "kind", "state", "best", "metric", "mode", "best_trial", "trials", "failed", "started"),
     *("elapsed_s", "stop_reason", "error", "sweeps", "written_by", "path"),
+    *("confirmed_seeds", "best_low", "best_high"),
 )
 ENDING_COLUMNS = ("state", "stop_reason", "error")
 _STEP_COLUMNS = ("training_iteration", "time_total_s")
@@ -92,6 +93,8 @@ def notes_of(run: History) -> list[str]:
 def run_row(run: History, objective: Objective | None, now: float) -> Values:
     trials, created = trials_of(run), run.state.created
     best_trial, best = (objective and best_of(run, objective)) or (None, None)
+    confirmation = run.state.confirmation if objective == run.spec.objective else None
+    winner = confirmation.winner if confirmation else None
     failed = trials.among("status", "ERROR")
     errors = [*run.unreadable[:1], *(ending_of(job)["error"] for job in failed[:1])]
     return {
@@ -111,6 +114,9 @@ def run_row(run: History, objective: Objective | None, now: float) -> Values:
         "sweeps": len(run.state.sweeps),
         "written_by": run.written_by,
         "path": run.address,
+        "confirmed_seeds": winner.n if winner else 0,
+        "best_low": winner and winner.low,
+        "best_high": winner and winner.high,
     }
 
 
@@ -140,6 +146,12 @@ def ending_of(job: Job) -> dict[str, str | None]:
     return {"state": state_word(job), "stop_reason": reason, "error": failure.message if failure else None}
 
 
+def confirms_of(run: History, job: Job) -> dict[str, str | None]:
+    """Where the run confirms its leaders, a column for the one that this trial runs again."""
+    confirms = run.state.confirms(job.id)
+    return {"confirms": confirms[0] if confirms else None} if run.state.confirmation else {}
+
+
 def trial_rows(run: History) -> Iterator[Values]:
     """Each metric has its latest value, since a loop may report its metrics in turns."""
     own = own_objective(run)
@@ -152,6 +164,7 @@ def trial_rows(run: History) -> Iterator[Values]:
             latest |= metrics
         steps = (job.last.report.iteration, job.last.report.total_s) if job.last else (0, None)
         ending = ending_of(job) | ({"state": "unknown"} if run.outcome == "unknown" else {})
+        ending |= confirms_of(run, job)
         config = flat(run, {"config": job.result_config}) if job.result_config else {}
         parent = {"parent": job.parent.trial, "parent_run": job.parent.run} if job.parent else {}
         yield _joined(

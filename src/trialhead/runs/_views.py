@@ -17,6 +17,7 @@ from trialhead._model.units import count_of
 from trialhead._model.values import Values
 from trialhead._present import comparison, html
 from trialhead._present import runs as rows
+from trialhead._present.confirmation import confirmed_frame
 from trialhead._present.plots import progress
 from trialhead._present.plots.common import titled
 from trialhead._present.plots.curves import curves
@@ -86,9 +87,14 @@ class Run:
 
     @property
     def best(self) -> float | None:
-        """The metric's value in the best trial, or in a trainer's best report. None if there is none."""
+        """The metric in the best trial or a trainer's best report, or its confirmed mean. Or None."""
         best: float | None = self._row["best"]
         return best
+
+    @property
+    def confirmed(self) -> DataFrame:
+        """As `ResultGrid.confirmed`: each leader's mean under fresh seeds, and its interval."""
+        return confirmed_frame(self._history)
 
     @property
     def notes(self) -> tuple[str, ...]:
