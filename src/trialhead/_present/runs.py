@@ -31,12 +31,13 @@ ENDING_COLUMNS = ("state", "stop_reason", "error")
 _STEP_COLUMNS = ("training_iteration", "time_total_s")
 TRIAL_COLUMNS = ("id", *ENDING_COLUMNS, *_STEP_COLUMNS)
 REPORT_COLUMNS = ("id", *_STEP_COLUMNS)
-_RL_LOOP = "rl_training"
+_RL_LOOP = "rl_training"  # All that tells an RL run which was stored without `RunSpec.trainer`.
 
 
 def kind_of(run: History) -> str:
-    is_rl = run.kind == "train" and run.drivers and run.drivers[-1].started.code_name == _RL_LOOP
-    return "rl" if is_rl else run.kind
+    if run.kind != "train" or not run.drivers:
+        return run.kind
+    return run.spec.trainer or ("rl" if run.drivers[-1].started.code_name == _RL_LOOP else "train")
 
 
 def trials_of(run: History) -> JobList:

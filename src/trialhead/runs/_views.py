@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from trialhead._history.frames import frame_of
 from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._history.ranking import check_mode
-from trialhead._model.checks import check_type
+from trialhead._model.checks import check_choice, check_count, check_type
 from trialhead._model.specs import Objective
 from trialhead._model.units import count_of
 from trialhead._model.values import Values
@@ -110,6 +110,27 @@ class Run:
     def curves(self) -> DataFrame:
         """One row for each report: `id`, `training_iteration`, `time_total_s` and each metric."""
         return self._curves.copy()
+
+    @property
+    def episodes(self) -> DataFrame:
+        """One row for each episode that an RL run has saved by now. `read_episodes` reads only some."""
+        return self.read_episodes()
+
+    def read_episodes(self, steps: Iterable[int] | None = None, split: str | None = None) -> DataFrame:
+        """Returns saved episodes of an RL run: `step`, `prompt`, `completion`, `reward`, `failure` and more.
+
+        Args:
+            steps: Only those of these steps.
+            split: Only those of "train", or of "eval".
+        """
+        from trialhead._history.episodes import read_episodes
+
+        if self.kind != "rl":
+            raise ValueError(f"{self.path} is a {self.kind} run. Only an RL run has episodes.")
+        check_type("steps", steps, Iterable, "a list or a range of steps")
+        check_choice("split", split, ("train", "eval", None))
+        wanted = None if steps is None else {check_count("A step", step, least=0) for step in steps}
+        return read_episodes(self._history, wanted, split).to_pandas()
 
     @cached_property
     def _trials(self) -> DataFrame:

@@ -100,6 +100,7 @@ def _driver_config(
             retention=retention,
             retries=RetryLimits(*(None if limit < 0 else int(limit) for limit in limits)),
             planned_jobs=1,
+            trainer=program.backend._trainer,
         ),
         code_name=code.name_of(program.loop),
         code_version=project.version,
