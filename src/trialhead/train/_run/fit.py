@@ -20,7 +20,7 @@ from trialhead._model.specs import Mode, Objective, Retention, RetryLimits, RunS
 from trialhead._model.values import Opaque, refuse_stand_ins
 from trialhead._project import code
 from trialhead._result import Result
-from trialhead._setup.location import claim_name, parent_storage, timestamp
+from trialhead._setup.location import claim_name, earlier_run, parent_storage, timestamp
 from trialhead._worker import session
 from trialhead.train._run.outline import config_that_made, copy_of
 from trialhead.train._run.policy import TrainPolicy, errors_by_rank
@@ -61,7 +61,11 @@ def fit(
         payload.modules += program.backend._preloads()
         project.attach(payload, program.loop, validation and validation.fn)
         parent = parent_storage(config.storage_path, config.storage_filesystem)
-        name = config.name or claim_name(parent, f"ray_train_run-{timestamp()}")
+        name, is_finished = config.name, False
+        batch_job, given = driver.engine.job, (program.loop, loop_config)
+        if batch_job and (found := earlier_run(batch_job, "train", parent, name, *given)):
+            parent, name, is_finished = found[0].parent(), found[1].name, found[1].is_finished
+        name = name or claim_name(parent, f"ray_train_run-{timestamp()}")
         storage = parent.child(name)
         run = driver.open(storage, Objects(storage, secrets))
         created = driver.load("train", name, int.from_bytes(os.urandom(3), "little"), "latest")
@@ -71,7 +75,8 @@ def fit(
         )
         policy = TrainPolicy(run, context, request, payload, validation, reporters)
         try:
-            driver.drive(policy, _driver_config(program, named, parent.uri, project, run))
+            if not (is_finished and run.state.drivers):  # A requeued job doesn't train it again.
+                driver.drive(policy, _driver_config(program, named, parent.uri, project, run))
         except WorkerStartError as error:
             raise ControllerError(error) from None
     if driver.interrupted_by:
