@@ -288,7 +288,7 @@ def test_points_evaluated_elsewhere_count_and_carry_over_to_a_wider_space():
     [
         (lambda: started(PLANE, mode=None), "no mode"),
         (lambda: started({"lr": 0.1}), "nothing to search"),
-        (lambda: create_searcher("auto", metric=["a", "b"], mode=["min", "max"]), "one metric"),
+        (lambda: create_searcher("auto", metric=["a", "b"], mode="min"), "one mode for each"),
         (lambda: create_searcher("auto", seed=-1), "seed is -1"),
         (lambda: create_searcher("auto", warm_start=3), "warm_start is 3"),
         (lambda: started(PLANE, points_to_evaluate=[{"z": 1}]), "'z'"),

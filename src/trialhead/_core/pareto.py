@@ -42,14 +42,40 @@ def scores_of(run: Records, job: Job, objectives: Sequence[Objective]) -> Scores
     return finite if len(finite) == len(objectives) else None
 
 
-def front_of(run: Records, jobs: Iterable[Job], objectives: Sequence[Objective]) -> list[Job]:
-    """From the best by the first objective. Failed ones count only if no other has finite scores."""
-    sound: dict[str, Scores] = {}
-    failed: dict[str, Scores] = {}
-    for job in jobs:
-        if (scores := scores_of(run, job, objectives)) is not None:
-            (failed if job.status == "ERROR" else sound)[job.id] = scores
-    return [run.every_job[job] for job in unbeaten(sound or failed)]
+class Front:
+    """The front of a run that keeps changing. It forgets a finished job that another such beats."""
+
+    def __init__(self, run: Records, jobs: Iterable[Job], objectives: Sequence[Objective] = ()) -> None:
+        self._run, self._objectives = run, objectives or run.state.spec.objectives
+        self._sound: dict[str, Scores] = {}
+        self._failed: dict[str, Scores] = {}
+        self._finished: set[str] = set()  # Of the sound ones.
+        self._indexes: dict[str, int] = {}
+        self.update(jobs)
+
+    def update(self, changed: Iterable[Job]) -> bool:
+        """False if a finished one goes on again. Those that it beat may then be back, so make a new front."""
+        for job in changed:
+            scores, before = scores_of(self._run, job, self._objectives), self._sound.pop(job.id, None)
+            self._failed.pop(job.id, None)
+            if job.id in self._finished and (job.status, scores) != ("TERMINATED", before):
+                return False
+            if scores is not None:
+                (self._failed if job.status == "ERROR" else self._sound)[job.id] = scores
+                self._indexes[job.id] = job.index
+                if job.status == "TERMINATED":
+                    self._finished.add(job.id)
+        return True
+
+    def jobs(self) -> list[Job]:
+        """From the best by the first objective. Failed ones count only if no other has finite scores."""
+        settled = unbeaten({job: self._sound[job] for job in self._finished})
+        for job in self._finished.difference(settled):
+            del self._sound[job], self._indexes[job]
+        self._finished = set(settled)
+        points = self._sound or self._failed
+        in_order = {job: points[job] for job in sorted(points, key=self._indexes.__getitem__)}
+        return [self._run.every_job[job] for job in unbeaten(in_order)]
 
 
 def times_beaten(run: Records, jobs: Iterable[Job], objectives: Sequence[Objective]) -> dict[str, float]:

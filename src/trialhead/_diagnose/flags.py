@@ -11,7 +11,7 @@ from trialhead._diagnose.finding import Finding
 from trialhead._history.history import History
 
 _CALL = re.compile(r"(?m)^(\w+Config|\w+Scheduler|MedianStoppingRule|tune\.with_resources)\((.*)\)$")
-_SETTING = re.compile(r"""(\w+)(?:=|": )('[^']*'|"[^"]*"|[^,}]+)""")
+_SETTING = re.compile(r"""(\w+)(?:=|": )('[^']*'|"[^"]*"|\[[^]]*\]|[^,}]+)""")
 _CONFIRM = re.compile(r"confirm=tune\.Confirm\(top=(\d+), seeds=(\d+)\)")
 _OPTIONS = {
     "metric": "--metric",
@@ -59,5 +59,6 @@ def _options_for(call: re.Match[str]) -> str:
         return f"{call[0]}  # No option sets this. Use tune.command, in Python."
     return " ".join(
         f"(no {_OPTIONS[key]})" if value == "None" else _OPTIONS[key] + " " + shlex.quote(value.strip("'\""))
-        for key, value in settings.items()
+        for key, given in settings.items()
+        for value in (given[1:-1].split(", ") if given.startswith("[") else [given])
     )

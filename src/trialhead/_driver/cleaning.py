@@ -21,7 +21,7 @@ from trialhead._model.units import format_bytes
 from trialhead._os.reactor import Reactor
 from trialhead._storage import Storage
 
-# Sorting very many checkpoints at each save would slow the run, so it then frees a little more than it must.
+# Sorting very many checkpoints at each save would slow the run, so it then frees a little extra.
 _MANY, _SLACK = 200, 0.01
 
 

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from trialhead._core.score import FINITE, Standing, config_key, ranked, score
 from trialhead._core.state import Job
 from trialhead._history.history import History
 from trialhead._history.ranking import entries_of
 
+if TYPE_CHECKING:
+    from trialhead._core.pareto import Front
+
 _KEPT = 64
+
+
+def spread_of(front: Sequence[Job], count: int) -> list[Job]:
+    """At most `count`, evenly spaced, with both ends."""
+    if len(front) <= count:
+        return list(front)
+    return [front[at * (len(front) - 1) // max(count - 1, 1)] for at in range(count)]
 
 
 class Leaderboard:
@@ -23,6 +34,7 @@ class Leaderboard:
     def __init__(self, run: History) -> None:
         self._run = run
         self._rebuild(_KEPT)
+        self._front: Front | None = None  # Until it is first asked for.
 
     def _rebuild(self, size: int) -> None:
         self._size = size
@@ -45,7 +57,20 @@ class Leaderboard:
         self._rank([*best, *jobs.where("config_key").indexes, *(it for it in placed if it is not None)])
 
     def update(self, changed: Iterable[Job]) -> None:
+        changed = list(changed)
         self._rank([job.index for job in changed if self._may_lead(job)])
+        if self._front and not self._front.update(changed):
+            self._front = None
+
+    def front(self) -> list[Job]:
+        """As `ResultGrid.pareto` has it. Empty unless the run has several objectives."""
+        if not self._run.spec.objectives:
+            return []
+        if self._front is None:
+            from trialhead._core.pareto import Front
+
+            self._front = Front(self._run, self._run.all_jobs.where("row_count"))
+        return self._front.jobs()
 
     def _may_lead(self, job: Job) -> bool:
         """In a long run most jobs can't, and this spares ranking them."""
@@ -81,7 +106,9 @@ class Leaderboard:
         return ranked(run.spec, entries_of(run, jobs.at(sorted(with_repeats)), objective))
 
     def top(self, count: int) -> list[Job]:
-        """Best first."""
+        """Best first. Where only a front ranks them, a spread of that."""
+        if self._run.spec.objective is None:
+            return spread_of(self.front(), count)
         if (confirmation := self._run.state.confirmation) and confirmation.placings is not self._placings:
             self._rebuild(self._size)
         best = heapq.nlargest(count, self._leaders.values())
@@ -91,7 +118,7 @@ class Leaderboard:
         return [self._run.every_job[standing.job] for standing in best]
 
     def best(self) -> Job | None:
-        return next(iter(self.top(1)), None)
+        return next(iter(self.top(1)), None) if self._run.spec.objective else None
 
     def standing_of(self, job: Job) -> Standing | None:
         """None, unless its score is finite."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from trialhead._core.rows import metric_of, result_of
@@ -11,7 +11,7 @@ from trialhead._core.score import FINITE, NAN, SCOPES, Entry, entry_of, placed, 
 from trialhead._core.state import Job, Row
 from trialhead._history.catalog import JobList
 from trialhead._history.history import History
-from trialhead._model.checks import near_match
+from trialhead._model.checks import check_objectives, near_match
 from trialhead._model.specs import Mode, Objective
 from trialhead._model.units import count_of
 from trialhead._model.values import flatten
@@ -62,20 +62,39 @@ def best_jobs(run: History, jobs: JobList, objective: Objective, scope: str, cou
     return [run.every_job[job] for job in best.values()]
 
 
-def pareto_front(run: History, jobs: JobList, first: Objective, second: Objective) -> list[Job]:
-    """Those that no other beats in both, from the worst by `first`. Failed ones count only if all failed."""
-    pairs = zip(entries_of(run, jobs, first), entries_of(run, jobs, second), strict=True)
-    scored = [(a.score, b.score, a) for a, b in pairs if _is_finite(a) and _is_finite(b)]
-    eligible = [it for it in scored if it[2].status != "ERROR"] or scored
-    front: list[tuple[Any, Any, Entry]] = []
-    for point in sorted(eligible, key=lambda it: it[:2], reverse=True):
-        if not front or point[1] > front[-1][1] or point[:2] == front[-1][:2]:
-            front.append(point)
-    return [run.every_job[entry.job] for _, _, entry in reversed(front)]
+def pareto_front(run: History, jobs: JobList, *objectives: Objective) -> list[Job]:
+    """Those that no other beats in all, from the worst by the first. Failed ones count only if all failed."""
+    from trialhead._core.pareto import Front
+
+    return Front(run, jobs, objectives).jobs()[::-1]
 
 
-def _is_finite(entry: Entry) -> bool:
-    return entry.score is not None and math.isfinite(entry.score)
+def objectives_of(run: History, metric: Any, mode: Any) -> list[Objective]:
+    """What a caller wants a front of. By default the run's own, whose modes may be left out."""
+    own = {it.metric: it.mode for it in (*run.spec.objectives, *filter(None, [run.spec.objective]))}
+    if metric is None and mode is None and not own:
+        raise ValueError(
+            "A front needs objectives, and the run has none. Pass lists of metrics and of modes, here or to "
+            "TuneConfig."
+        )
+    metric = list(own) if metric is None else metric
+    if mode is None and isinstance(metric, (list, tuple)) and all(it in list(own) for it in metric):
+        mode = [own[it] for it in metric]
+    check_objectives(metric, mode)
+    return list(map(Objective, metric, mode))
+
+
+def own_mode(run: History, metric: str | None) -> Mode | None:
+    """Which way the run says that this metric is better."""
+    own = (*filter(None, [run.spec.objective]), *run.spec.objectives)
+    return next((it.mode for it in own if it.metric == metric), None)
+
+
+def why_no_front(run: History, jobs: JobList, objectives: Sequence[Objective]) -> str:
+    for objective in objectives:
+        if best_job(run, jobs, objective) is None:
+            return why_no_best(run, jobs, objective)
+    return "No trial has a finite value of every objective."
 
 
 def best_row(run: History, job: Job, objective: Objective) -> Row | None:

@@ -40,6 +40,22 @@ def check_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
         raise ValueError(f"{name} is {value!r}. Use {' or '.join(map(repr, allowed))}.")
 
 
+def check_objectives(metric: Any, mode: Any) -> tuple[Any, Any]:
+    """For when either is a list. Returns two lists, or one name and its mode if that is all they hold."""
+    if not all(isinstance(it, (list, tuple)) and it for it in (metric, mode)) or len(metric) != len(mode):
+        raise ValueError(
+            f"metric is {metric!r} and mode is {mode!r}. Give one mode for each metric, as in "
+            'metric=["loss", "ms"], mode=["min", "min"].'
+        )
+    for name, way in zip(metric, mode, strict=True):
+        if not (isinstance(name, str) and name):
+            raise ValueError(f"metric has {name!r}. Give the name of a metric.")
+        if metric.count(name) > 1:
+            raise ValueError(f"metric has {name!r} twice. Give it once.")
+        check_choice(f"The mode of {name!r}", way, ("min", "max"))
+    return (list(metric), list(mode)) if len(metric) > 1 else (metric[0], mode[0])
+
+
 def check_type(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
     """None passes, since it stands for the default."""
     if value is not None and not isinstance(value, kind):

@@ -15,7 +15,7 @@ from trialhead._history.folders import open_any_run, runs_in
 from trialhead._history.frames import flat, metrics_of
 from trialhead._history.history import History
 from trialhead._history.parents import curve_before
-from trialhead._history.ranking import check_mode, entries_of, name_the_keys
+from trialhead._history.ranking import check_mode, entries_of, name_the_keys, own_mode, pareto_front
 from trialhead._model.errors import TrialheadError
 from trialhead._model.specs import Objective
 from trialhead._model.values import Values
@@ -23,7 +23,19 @@ from trialhead._present.tables import state_word
 from trialhead._storage import Storage, map_in_threads
 
 RUN_COLUMNS = (
-    *("name", "kind", "state", "best", "metric", "mode", "best_trial", "trials", "failed", "started"),
+    *(
+        "name",
+        "kind",
+        "state",
+        "best",
+        "metric",
+        "mode",
+        "best_trial",
+        "front",
+        "trials",
+        "failed",
+        "started",
+    ),
     *("elapsed_s", "stop_reason", "error", "sweeps", "written_by", "path"),
     *("confirmed_seeds", "best_low", "best_high"),
 )
@@ -55,7 +67,7 @@ def objective_of(run: History, metric: str | None, mode: str | None) -> Objectiv
     if metric is None and mode is None:
         return own
     metric = metric or (own.metric if own else run.spec.metric)
-    mode = mode or (own.mode if own and own.metric == metric else None)
+    mode = mode or own_mode(run, metric) or (own.mode if own and own.metric == metric else None)
     if metric is None:
         raise ValueError(f"{run.address} has no metric of its own. Give a metric as well as the mode.")
     if mode is None:
@@ -106,6 +118,7 @@ def run_row(run: History, objective: Objective | None, now: float) -> Values:
         "metric": objective.metric if objective else run.spec.metric,
         "mode": objective and objective.mode,
         "best_trial": best_trial,
+        "front": len(pareto_front(run, trials, *run.spec.objectives)) if run.spec.objectives else None,
         "trials": len(trials),
         "failed": len(failed),
         "started": created and created.t,

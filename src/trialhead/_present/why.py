@@ -15,6 +15,7 @@ from trialhead._core.rows import FILLED_IN_KEYS
 from trialhead._diagnose import Finding, diagnose, gather
 from trialhead._diagnose.trials import thinned
 from trialhead._history.history import History
+from trialhead._history.ranking import own_mode
 from trialhead._model.specs import Mode, Objective
 from trialhead._model.units import count_of, listing
 from trialhead._model.values import flatten
@@ -50,7 +51,7 @@ def judge_by(run: History, metric: str | None, mode: Mode | None) -> None:
     """Replaces the objective in this view of the run. What is left out stays as it is."""
     own = run.spec.objective
     metric = metric or (own.metric if own else run.spec.metric)
-    mode = mode or (own.mode if own and own.metric == metric else None)
+    mode = mode or own_mode(run, metric)
     if metric is None or mode is None:
         raise ValueError(
             f"The run does not say which {'mode' if metric else 'metric'} to use. Give --metric and --mode."

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trialhead._history.frames import frame_of
 from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
-from trialhead._history.ranking import check_mode
+from trialhead._history.ranking import check_mode, objectives_of, own_mode, pareto_front
 from trialhead._model.checks import check_choice, check_count, check_type
 from trialhead._model.specs import Objective
 from trialhead._model.units import count_of
@@ -140,6 +140,27 @@ class Run:
     def _curves(self) -> DataFrame:
         return frame_of(rows.report_rows(self._history), rows.REPORT_COLUMNS)
 
+    @property
+    def objectives(self) -> dict[str, str]:
+        """The mode of each metric that it optimises."""
+        spec = self._history.spec
+        return {it.metric: it.mode for it in spec.objectives or filter(None, [spec.objective])}
+
+    def pareto(self, metrics: Sequence[str] | None = None, modes: Sequence[str] | None = None) -> DataFrame:
+        """Returns the rows of `trials` that no other beats in every objective, best by the first one first.
+
+        Args:
+            metrics: The objectives. By default, the run's.
+            modes: "min" or "max" for each. By default, the run's.
+        """
+        run = self._sweep()
+        objectives = objectives_of(run, metrics, modes)
+        for objective in objectives:
+            rows.check_reported(run, objective.metric)
+        places = {trial: place for place, trial in enumerate(run.jobs().values("id"))}
+        front = pareto_front(run, run.jobs(), *objectives)[::-1]
+        return self.trials.iloc[[places[job.id] for job in front]]
+
     def why(self) -> Findings:
         """Returns what `trialhead why` finds in this run: a list, worst first. Print it to read it."""
         from trialhead._present.why import why
@@ -208,13 +229,17 @@ class Run:
         notes += ["Configs changed during the run, and these are the last."] * answer["configs_changed"]
         return grid_of(answer["slices"], " ".join(notes))
 
-    def plot_pareto(self, metrics: Sequence[str], modes: Sequence[str]) -> Figure:
+    def plot_pareto(self, metrics: Sequence[str] | None = None, modes: Sequence[str] | None = None) -> Figure:
         """Returns a Plotly figure of two metrics, with a line through the trials that no other beats in both.
 
         Args:
-            metrics: Two names, for the x and y axes.
-            modes: "min" or "max" for each.
+            metrics: Two names, for the x and y axes. By default, the run's first two objectives.
+            modes: "min" or "max" for each. By default, the run's.
         """
+        own = self.objectives
+        metrics = list(own)[:2] if metrics is None else metrics
+        if modes is None:
+            modes = [own.get(str(it), "") for it in metrics] if isinstance(metrics, (list, tuple)) else []
         for name, given in (("metrics", metrics), ("modes", modes)):
             if not isinstance(given, (list, tuple)) or len(given) != 2 or not all(given):
                 raise ValueError(f"{name} is {given!r}. Give a list of two, one for each axis.")
@@ -238,7 +263,7 @@ class Run:
 
     def _parameters(self, metric: str | None, slices: int) -> dict[str, Any]:
         run, metric = self._sweep(), self._metric(metric)
-        mode = check_mode(self.mode) if self.mode and metric == self.metric else None
+        mode = own_mode(run, metric)
         answer = parameters(run, Leaderboard(run), metric, mode, slices)
         if not answer["axes"]:
             raise ValueError(

@@ -120,12 +120,15 @@ def _driver_config(
 def _retention(kept: CheckpointConfig) -> Retention:
     """Inside a trial, the checkpoint that is best by the sweep's metric stays too."""
     trial = session.current()
-    if trial is None or not trial.program.is_trial or not (metric := trial.program.metric):
+    if trial is None or not trial.program.is_trial or not trial.program.metric:
         return kept._retention()
-    mode = trial.program.mode
-    order = mode if kept.checkpoint_score_attribute == metric else None
-    spared = tuple(Objective(metric, it) for it in get_args(Mode) if mode in (it, None))
-    return replace(kept._retention(order), spared=spared)
+    metric: Any = trial.program.metric
+    mode: Any = trial.program.mode
+    modes = dict(zip(metric, mode, strict=True)) if isinstance(metric, list) else {metric: mode}
+    spared = tuple(
+        Objective(name, it) for name in modes for it in get_args(Mode) if modes[name] in (it, None)
+    )
+    return replace(kept._retention(modes.get(kept.checkpoint_score_attribute)), spared=spared)
 
 
 def _error(run: History, job: Job) -> TrainingFailedError:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class ScoringScheduler(TrialScheduler):
     """Reads results as (time, score), where a higher score is better whatever the mode."""
 
+    _takes_several_objectives = False
+
     def __init__(self, time_attr: str, metric: str | None, mode: str | None) -> None:
         if mode not in (None, "min", "max"):
             raise ValueError(f'{type(self).__name__} got mode={mode!r}. Use "min" or "max".')
@@ -36,7 +38,14 @@ class ScoringScheduler(TrialScheduler):
         """The result key that measures progress."""
         return self._time_attr
 
-    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+    def set_search_properties(self, metric: Any, mode: Any, **spec: Any) -> bool:
+        if isinstance(mode, list) and self._metric and self._mode in ("min", "max"):
+            metric = mode = None  # It goes by its own.
+        elif isinstance(mode, list) and not self._takes_several_objectives:
+            raise ValueError(
+                f"{type(self).__name__} compares trials by one metric, and the run has {metric!r}. Give it "
+                'a metric and a mode of its own, or use scheduler="auto", which judges by all of them.'
+            )
         if not super().set_search_properties(metric, mode, **spec):
             return False
         self._seed = spec.get("seed", self._seed)
@@ -56,12 +65,17 @@ class ScoringScheduler(TrialScheduler):
 
     def _read(self, result: dict[str, Any]) -> tuple[float, float] | None:
         """The result's time and score, or None if it lacks either."""
-        time, score = self._number(result, self._time_attr), self._number(result, self._metric)
-        if score is not None and not self._time_attr_checked:
+        if (score := self._number(result, self._metric)) is None or (time := self._time(result)) is None:
+            return None
+        return time, self._signed(score)
+
+    def _time(self, result: dict[str, Any]) -> float | None:
+        time = self._number(result, self._time_attr)
+        if not self._time_attr_checked:
             self._time_attr_checked = True
             if time is None:
                 self._warn_of_missing_time(result)
-        return None if time is None or score is None else (time, self._signed(score))
+        return time
 
     def _warn_of_missing_time(self, result: dict[str, Any]) -> None:
         near = near_match(self._time_attr, list(map(str, result)))

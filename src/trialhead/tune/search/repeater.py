@@ -34,6 +34,8 @@ class Repeater(SearcherWrapper):
         set_index: Puts each repeat's number in its config, under `TRIAL_INDEX`.
     """
 
+    _takes_several_objectives = False
+
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:
         super().__init__(searcher)
         self.repeat = check_count("repeat", repeat)

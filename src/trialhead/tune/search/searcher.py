@@ -45,6 +45,7 @@ class Searcher(Rebuildable):
     # A subclass need not call __init__.
     _metric: Any = None
     _mode: Any = None
+    _takes_several_objectives = True
     _drivers_heard: Mapping[str, int] = {}  # By run. See `CatchUp`.
     _secrets: Mapping[str, Any] = {}  # Of the `param_space`, by place.
     _unloaded: bytes | None = None  # A saved state that waits for them.
@@ -72,8 +73,8 @@ class Searcher(Rebuildable):
         """Takes the sweep's objective and space. Returns whether the searcher will search that space.
 
         Args:
-            metric: The run's metric.
-            mode: The run's mode.
+            metric: The run's metric, or a list of them.
+            mode: The run's mode, or a list with one for each metric.
             config: The `param_space`.
             spec: `num_samples`; `seed`; `seeded`, which says whether the user chose that seed; and
                 `restored_run`, the id of the run that is being restored, or None.
@@ -230,7 +231,7 @@ class Searcher(Rebuildable):
 
 
 def give_search_properties(
-    searcher: Searcher, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
+    searcher: Searcher, metric: Any, mode: Any, config: dict[str, Any], **spec: Any
 ) -> bool:
     """Call `set_search_properties`, also on a searcher whose version of it takes no `**spec`."""
     searcher._take_secrets(config)
@@ -245,7 +246,8 @@ def give_search_properties(
 def refuse_several_objectives(searcher: Searcher, metric: Any, mode: Any) -> None:
     if isinstance(metric, list) or isinstance(mode, list):
         raise ValueError(
-            f"{type(searcher).__name__} optimises one metric, not {metric!r}. For several, use OptunaSearch."
+            f"{type(searcher).__name__} optimises one metric, not {metric!r}. For several, use "
+            'search_alg="auto" or OptunaSearch.'
         )
 
 

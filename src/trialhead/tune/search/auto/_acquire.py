@@ -36,15 +36,26 @@ def maximise(
     low: Array | float = 0.0,
     high: Array | float = 1.0,
 ) -> Array:
-    """Points between `low` and `high`, best first: random ones, then ever smaller steps from the best.
-
-    `acquisition` scores points by their expected gain over the best trial, and its standard deviation.
-    """
+    """`acquisition` scores points by their expected gain over the best trial, and its standard deviation."""
     reach = np.minimum(model.length_scales, np.subtract(high, low))
 
     def score(points: Array) -> Array:
         mean, deviation = model.predict(points)
         return acquisition(model.best - mean, deviation)
+
+    return climb(score, model.best_first[:_PARENTS], reach, cube, rng, low, high)
+
+
+def climb(
+    score: Callable[[Array], Array],
+    starts: Array,
+    reach: Array,
+    cube: Cube,
+    rng: np.random.Generator,
+    low: Array | float = 0.0,
+    high: Array | float = 1.0,
+) -> Array:
+    """Points between `low` and `high`, best first: random ones, then ever smaller steps from the best."""
 
     def step_from(parents: Array, count: int, step: Array | float) -> Array:
         points = parents[rng.integers(len(parents), size=count)]
@@ -56,7 +67,7 @@ def maximise(
         return cube.snap(np.clip(np.where(jumps | np.isnan(points), fresh, stepped), low, high))
 
     anywhere = cube.snap(low + np.subtract(high, low) * rng.random((192, cube.size)))
-    nearby = step_from(model.best_first[:_PARENTS], 192, 0.5 * 0.05 ** rng.random((192, 1)))
+    nearby = step_from(starts, 192, 0.5 * 0.05 ** rng.random((192, 1)))
     points = np.vstack([anywhere, nearby])
     scores = score(points)
     for step in _STEPS:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from trialhead.tune.search.auto._axes import Array, Mask
 
 FAILED = math.inf
+Loss = Any  # A float, or under several objectives a tuple of them.
 
 
 class History:
@@ -63,9 +65,12 @@ class History:
         self._count += 1
         return row
 
-    def report(self, row: int, loss: float) -> None:
+    def report(self, row: int, loss: Loss) -> None:
         self.reported += math.isnan(self._losses[row])
         self._losses[row] = loss if math.isfinite(loss) else FAILED
+
+    def loss_at(self, row: int) -> Loss:
+        return self._losses[row]
 
     def step(self, row: int) -> None:
         self._steps[row] += 1
@@ -78,3 +83,37 @@ class History:
 
     def _key(self, point: Array) -> bytes:
         return np.round(np.nan_to_num(point, nan=-1.0) * self._divisions).astype(np.int64).tobytes()
+
+
+class FrontHistory(History):
+    """A row has a loss for each objective. `losses` has the first, once all are known."""
+
+    def __init__(self, continuous: Mask, digits: int, objectives: int) -> None:
+        super().__init__(continuous, digits)
+        self.objectives = objectives
+        self.rows = np.empty((0, objectives))
+
+    def comparable_rows(self) -> Array:
+        """All NaN, or all `FAILED`, where `comparable_losses` is."""
+        first = self.comparable_losses()[:, None]
+        return np.where(np.isfinite(first), self.rows, first)
+
+    def has_contrast(self) -> bool:
+        rows = self.comparable_rows()
+        known = rows[~np.isnan(rows[:, 0])]
+        return bool(np.any(known != known[:1]))
+
+    def add(self, point: Array) -> int:
+        self.rows = np.vstack([self.rows, np.full(self.objectives, math.nan)])
+        return super().add(point)
+
+    def report(self, row: int, loss: Loss) -> None:
+        """An objective that is None keeps its last value, since a trial may report them in turns."""
+        for objective, value in enumerate(loss if isinstance(loss, tuple) else [loss] * self.objectives):
+            if value is not None:
+                self.rows[row, objective] = value if math.isfinite(value) else FAILED
+        if FAILED in (losses := self.rows[row]) or not np.isnan(losses).any():
+            super().report(row, FAILED if FAILED in losses else losses[0])
+
+    def loss_at(self, row: int) -> Loss:
+        return tuple(self.rows[row].tolist()) if self.losses[row] != FAILED else FAILED

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import os
 import re
 import warnings
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from trialhead._model.checks import check_count
+from trialhead._model.checks import check_count, check_objectives
 from trialhead._model.secrets import hide_secrets
 from trialhead.tune.result import DEFAULT_METRIC
 from trialhead.tune.search._earlier import Constants, plain_config
@@ -23,7 +22,7 @@ from trialhead.tune.search._space import describe_space, varying_keys, with_choi
 from trialhead.tune.search.auto._axes import Array
 from trialhead.tune.search.auto._cube import Cube
 from trialhead.tune.search.auto._earlier_run import EarlierTrial, read_earlier_trials, values_of
-from trialhead.tune.search.auto._history import FAILED, History
+from trialhead.tune.search.auto._history import FAILED, FrontHistory, History, Loss
 from trialhead.tune.search.searcher import Searcher, refuse_several_objectives
 
 _MOST_POINTS_REFUSED = 10_000  # Bounds the walk through a space that forbids nearly everything.
@@ -37,6 +36,7 @@ class ModelSearch(Searcher):
     """
 
     replayable = True
+    _takes_several_objectives = False
     _digits = 7  # Of a continuous axis, that tell two configs apart.
     _own_space: Mapping[str, Any] | None = None
     _constants = Constants()
@@ -46,12 +46,15 @@ class ModelSearch(Searcher):
     def __init__(
         self,
         space: Mapping[str, Any] | None,
-        metric: str | None,
-        mode: str | None,
+        metric: str | list[str] | None,
+        mode: str | list[str] | None,
         points_to_evaluate: Sequence[Mapping[str, Any]] | None,
         seed: int | None,
     ) -> None:
-        refuse_several_objectives(self, metric, mode)
+        if not self._takes_several_objectives:
+            refuse_several_objectives(self, metric, mode)
+        elif isinstance(metric, list | tuple) or isinstance(mode, list | tuple):
+            metric, mode = check_objectives(metric, mode)
         super().__init__(metric, mode)
         self._first_points = checked_points(points_to_evaluate)
         self._own_seed = None if seed is None else check_count("The seed", seed, least=0)
@@ -60,7 +63,7 @@ class ModelSearch(Searcher):
         self._has_space = False
         self._suggested = 0
         self._rows: dict[str, int | None] = {}  # Live trials. One outside the space has no row.
-        self._evaluated: list[tuple[dict[str, Any], float | None]] = []  # Waiting for the space and mode.
+        self._evaluated: list[tuple[dict[str, Any], Loss]] = []  # Waiting for the space and mode.
         self._earlier_run: tuple[str, list[EarlierTrial]] | None = None  # Waiting for the metric.
         self._constants = Constants(space if isinstance(space, Mapping) else {})
         self._own_space = space
@@ -78,9 +81,7 @@ class ModelSearch(Searcher):
     def _make_cube(self, space: Mapping[str, Any]) -> Cube:
         return Cube(space)
 
-    def set_search_properties(
-        self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
-    ) -> bool:
+    def set_search_properties(self, metric: Any, mode: Any, config: dict[str, Any], **spec: Any) -> bool:
         super().set_search_properties(metric, mode, config)
         self._require_mode()
         if self._own_seed is None and spec.get("seed") is not None:
@@ -110,6 +111,8 @@ class ModelSearch(Searcher):
         self._make_cubes(space)
         self._leads = ()
         self._history = History(self._cube.continuous, self._digits)
+        if isinstance(self._mode, list):
+            self._history = FrontHistory(self._cube.continuous, self._digits, len(self._mode))
         self._unvisited: Iterator[Array] | None = None
         self._has_space = True
         self._rows.clear()
@@ -124,10 +127,10 @@ class ModelSearch(Searcher):
         filled: Array = self._cube.snap(np.nan_to_num(point, nan=0.5)[None])[0]
         return filled
 
-    def _known_configs(self) -> list[tuple[dict[str, Any], float | None]]:
-        pairs = zip(self._history.points, self._history.losses, strict=True)
+    def _known_configs(self) -> list[tuple[dict[str, Any], Loss]]:
+        history, known = self._history, np.flatnonzero(~np.isnan(self._history.losses)).tolist()
         configs = (
-            (self._cube.config(self._filled(it), ""), loss) for it, loss in pairs if not math.isnan(loss)
+            (self._cube.config(self._filled(history.points[it]), ""), history.loss_at(it)) for it in known
         )
         return [(plain_config(config), self._signed(loss)) for config, loss in configs if config is not None]
 
@@ -182,8 +185,11 @@ class ModelSearch(Searcher):
         parameters = plain_config(parameters)
         if self._has_space and self._cube.locate_partly(parameters)[0] is None:
             raise self._outside(parameters)
+        known: Loss = None
+        if not error and value is not None:
+            known = tuple(np.asarray(value, float).tolist()) if np.ndim(value) else float(value)
         self.replayable = False  # It now knows more than its constructor arguments say.
-        self._evaluated.append((parameters, None if error or value is None else float(value)))
+        self._evaluated.append((parameters, known))
 
     def _start_from(self, argument: str, source: Any) -> None:
         """Reads an earlier run. A restore gets its trials as `argument`, since the run may change."""
@@ -196,7 +202,7 @@ class ModelSearch(Searcher):
     def _learn_evaluated(self) -> None:
         self._require_mode()
         if self._earlier_run is not None:
-            self._evaluated += values_of(*self._earlier_run, self._metric or DEFAULT_METRIC)
+            self._evaluated += self._earlier_values(*self._earlier_run)
             self._earlier_run = None
         if not self._evaluated:
             return
@@ -206,6 +212,10 @@ class ModelSearch(Searcher):
         unknown: dict[str, str] = {}
         for config, value in evaluated:
             loss = FAILED if value is None else self._signed(value)
+            if loss != FAILED and np.shape(loss) != np.shape(self._mode):
+                raise ValueError(
+                    f"The value {value!r} doesn't match metric={self._metric!r}. Give one for each."
+                )
             point, untold = self._cube.locate_partly(config)
             if point is None:
                 outside.append(config)
@@ -220,7 +230,7 @@ class ModelSearch(Searcher):
                 self._history.end(row)
         if len(outside) == len(evaluated):
             raise self._outside(outside[0])
-        best = sorted((it for it in set_aside if math.isfinite(it[0])), key=lambda it: it[0])
+        best = sorted((it for it in set_aside if np.isfinite(it[0]).all()), key=lambda it: it[0])
         self._leads += tuple(self._filled(point) for _, point in best[: (self._warmup_size() + 1) // 2])
         name, of_all = type(self).__name__, f"of {len(evaluated)} earlier trials"
         if outside:
@@ -241,6 +251,14 @@ class ModelSearch(Searcher):
                 f"Only one of this sweep and the earlier one sets {', '.join(sorted(unshared))}. {name} "
                 "takes their scores to be comparable. If they aren't, start without the earlier trials."
             )
+
+    def _earlier_values(self, name: str, trials: list[EarlierTrial]) -> list[tuple[dict[str, Any], Loss]]:
+        if not isinstance(self._metric, list):
+            return values_of(name, trials, self._metric or DEFAULT_METRIC)
+        for metric in self._metric:
+            values_of(name, trials, metric)  # Raises if no trial has it.
+        whole = (it for it in trials if it[1] is None or it[1].keys() >= set(self._metric))
+        return [(config, result and tuple(map(result.get, self._metric))) for config, result in whole]
 
     def _next_config(self) -> dict[str, Any] | None:
         """A starting point, a spread-out one during warm-up, or the model's choice. None ends the search."""
@@ -303,17 +321,28 @@ class ModelSearch(Searcher):
             "against its ranges and points_to_evaluate."
         )
 
-    def _loss(self, result: Mapping[str, Any]) -> float | None:
-        value = result.get(self._metric or DEFAULT_METRIC)
+    def _loss(self, result: Mapping[str, Any]) -> Loss:
+        if isinstance(self._metric, list):
+            return self._signed(tuple(self._number(result, metric) for metric in self._metric))
+        value = self._number(result, self._metric or DEFAULT_METRIC)
+        return None if value is None else self._signed(value)
+
+    def _number(self, result: Mapping[str, Any], metric: str) -> float | None:
+        value = result.get(metric)
         try:
-            return None if value is None else self._signed(float(value))
+            return None if value is None else float(value)
         except (TypeError, ValueError):
             raise ValueError(
-                f"{type(self).__name__} needs a number for {self._metric!r}, but a trial reported {value!r}."
+                f"{type(self).__name__} needs a number for {metric!r}, but a trial reported {value!r}."
             ) from None
 
-    def _signed(self, value: float) -> float:
+    def _signed(self, value: Loss) -> Loss:
         """Turn a metric's value into a loss, or back."""
+        if isinstance(value, tuple) and isinstance(self._mode, list) and len(value) == len(self._mode):
+            pairs = zip(value, self._mode, strict=True)
+            return tuple(-it if mode == "max" and it is not None else it for it, mode in pairs)
+        if isinstance(value, tuple):
+            return value  # `_learn_evaluated` refuses it.
         return -value if self._mode == "max" else value
 
     def _require_mode(self) -> None:
