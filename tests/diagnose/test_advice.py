@@ -77,6 +77,13 @@ def real(folder, x=tune.uniform(0, 1), loss=lambda x, step: (x - 0.5) ** 2 + 1 /
     return findings_in(folder)
 
 
+def two_objectives(folder, **settings):
+    def trainable(config):
+        return {"loss": (config["x"] - 0.5) ** 2, "size": 3}
+
+    return sweep(folder, trainable, {"x": tune.uniform(0, 1)}, **QUIET | settings, num_samples=10).why()
+
+
 def cleaned_up(folder, by_a_job=False):
     real(folder, num_samples=1)
     for checkpoint in folder.glob("run/*/checkpoint_000000") if by_a_job else ():
@@ -228,6 +235,7 @@ CASES = {
             lambda it: {"lr": tune.loguniform(1e-4, number("lr", r"Keep lr >= (\S+) out")(it)["lr"])},
         ),
     ],
+    "front": [Case(two_objectives, {"metric": ["loss", "size"], "mode": ["min", "min"]}, setting)],
     "rl_entropy_collapse": [
         Case(
             lambda folder, rate: rl(entropy=lambda step: (1 - 900 * rate) ** (step - 1)),

@@ -47,8 +47,8 @@ def sweep(
         list[str] | None,
         _option("A literal, or a domain such as 'lr=loguniform(1e-4, 0.1)'.", "KEY=VALUE", "--param"),
     ] = None,
-    metric: Annotated[str | None, _option("What to optimise.", "NAME")] = None,
-    mode: Annotated[str | None, _option("Which way the metric is better.", "min|max")] = None,
+    metric: Annotated[list[str] | None, _option("What to optimise. Repeat it for several.", "NAME")] = None,
+    mode: Annotated[list[str] | None, _option("Which way each metric is better.", "min|max")] = None,
     pattern: Annotated[str | None, _option("Finds the metrics in a line, by named groups.", "REGEX")] = None,
     samples: Annotated[int | None, _option("How often to sample the space. -1 has no end.", "N")] = None,
     searcher: Annotated[
@@ -90,6 +90,9 @@ def sweep(
     from trialhead._setup import init
 
     given = {key: it for key, it in context.params.items() if it is not None and it is not False and it != ()}
+    given |= {
+        key: it[0] if len(it) == 1 else list(it) for key in ("metric", "mode") if (it := given.get(key))
+    }
     try:
         if rerun_failed and not resume:
             raise ValueError("--rerun-failed is for a sweep that has run. Add --resume RUN.")

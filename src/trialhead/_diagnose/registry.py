@@ -54,6 +54,7 @@ RULES: tuple[Rule, ...] = (
     Rule("rl_failures", signs.rewards, live=True, needs_journal=True),
     Rule("rl_sampler_gap", signs.rewards, live=True, needs_journal=True),
     Rule("rl_held_out", signs.rewards, live=True, needs_journal=True),
+    Rule("front", lambda run, *_: bool(run.spec.objectives), live=True),
     Rule("rl_entropy_collapse", signs.rewards, live=True, needs_journal=True),
     Rule("rl_no_signal", signs.rewards, live=True, needs_journal=True),
     Rule("rl_truncated", signs.rewards, live=True, needs_journal=True),

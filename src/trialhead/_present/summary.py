@@ -65,6 +65,10 @@ def _sweep_facts(run: History, board: Leaderboard) -> list[Fact]:
     facts = [("Trials", tally(run))]
     if run.state.search_ended is not None:
         facts.append(("Search", _why_search_ended(run, run.state.search_ended)))
+    if run.spec.objectives and run.state.jobs_made:
+        from trialhead._present.front import front_text
+
+        facts.append(("Front", front_text(run, board)))
     if (best := board.best()) is not None:
         facts.append(("Best", best_text(run, board, best)))
         if best.result_config:

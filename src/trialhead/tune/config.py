@@ -14,6 +14,7 @@ from trialhead._model.checks import (
     check_choice,
     check_count,
     check_folder_name,
+    check_objectives,
     check_seconds,
     check_type,
 )
@@ -32,8 +33,9 @@ class TuneConfig:
     """What a sweep optimises, and how it searches.
 
     Args:
-        mode: "min" or "max": which way `metric` is better.
+        mode: "min" or "max": which way `metric` is better. Or a list, with one for each metric.
         metric: The result key that ranks trials, such as "loss" or "eval/acc". Every report must have it.
+            A list names several objectives, and `results.pareto()` then has the best trade-offs.
         search_alg: A `Searcher`, or its name, such as "auto". The default is grid and random search.
         scheduler: A `TrialScheduler`, or its name, such as "auto". By default no trial is stopped early.
         num_samples: How often to sample the space, or to run its whole grid. -1 has no end.
@@ -51,8 +53,8 @@ class TuneConfig:
         >>> config = tune.TuneConfig(metric="loss", mode="min", num_samples=50, search_alg="auto", seed=0)
     """
 
-    mode: str | None = None
-    metric: str | None = None
+    mode: str | Sequence[str] | None = None
+    metric: str | Sequence[str] | None = None
     search_alg: Searcher | str | None = None
     scheduler: TrialScheduler | str | None = None
     num_samples: int = 1
@@ -68,9 +70,11 @@ class TuneConfig:
     confirm: Confirm | None = None
 
     def __post_init__(self) -> None:
-        if self.mode is not None:
+        if isinstance(self.metric, (list, tuple)) or isinstance(self.mode, (list, tuple)):
+            self.metric, self.mode = check_objectives(self.metric, self.mode)
+        elif self.mode is not None:
             check_choice("mode", self.mode, ("min", "max"))
-        check_type("metric", self.metric, str, "the name of one metric")
+        check_type("metric", self.metric, (str, list), "the name of a metric, or a list of them")
         if self.metric == "":
             raise ValueError("metric is ''. Give the name of a metric, or leave it out.")
         _check_flags(self, "reuse_actors")

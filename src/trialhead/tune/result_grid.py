@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from trialhead._core.state import Job
@@ -176,6 +176,26 @@ class ResultGrid:
         jobs = ranking.best_jobs(self._run, self._jobs, self._objective(metric, mode), scope, count)
         return list(map(self._result_of, jobs))
 
+    def pareto(self, metric: Sequence[str] | None = None, mode: Sequence[str] | None = None) -> list[Result]:
+        """Returns the results that no other beats in every objective, from the best by the first.
+
+        A trial counts with its last number for each, if all are finite. Failed trials count only if no other
+        does.
+
+        Args:
+            metric: The objectives. By default, the run's.
+            mode: "min" or "max" for each. By default, the run's.
+
+        Raises:
+            RuntimeError: If no trial can be ranked. It says why.
+        """
+        objectives = ranking.objectives_of(self._run, metric, mode)
+        if not (front := ranking.pareto_front(self._run, self._jobs, *objectives)):
+            raise RuntimeError(
+                f"There is no front. {ranking.why_no_front(self._run, self._jobs, objectives)}"
+            )
+        return list(map(self._result_of, reversed(front)))
+
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> DataFrame:
         """Returns one row for each trial: its last report or else its best, if it has reported.
 
@@ -244,6 +264,13 @@ class ResultGrid:
     def _objective(self, metric: str | None = None, mode: str | None = None) -> Objective:
         """What to rank by, with the defaults filled in."""
         metric, mode = metric or self._metric, mode or self._mode
+        if several := [it.metric for it in self._run.spec.objectives]:
+            mode = mode or ranking.own_mode(self._run, metric)
+            if not metric:
+                raise ValueError(
+                    f"The run has several objectives, {several}, so no one trial is the best. Use pareto(), "
+                    f"or rank by one of them, as in get_best_result({several[0]!r})."
+                )
         if not metric and any(job.last and DEFAULT_METRIC in job.last.report.metrics for job in self._jobs):
             metric = DEFAULT_METRIC
         if not metric or not mode:

@@ -233,8 +233,7 @@ def _prepare_plugins(settings: Settings, seed: int, restored_run: str | None) ->
     spec = {"seed": seed, "num_samples": samples, "stop": settings.run.stop}
     took_space = give_search_properties(
         searcher,
-        settings.metric,
-        settings.mode,
+        *settings.goal,
         settings.space,
         seeded=settings.tune.seed is not None,
         restored_run=restored_run,
@@ -252,7 +251,7 @@ def _prepare_plugins(settings: Settings, seed: int, restored_run: str | None) ->
         planned = searcher.total(samples)
     takes_spec = len(inspect.signature(scheduler.set_search_properties).parameters) > 2
     scheduler.set_search_properties(
-        settings.metric, settings.mode, **({"total_num_samples": planned, **spec} if takes_spec else {})
+        *settings.goal, **({"total_num_samples": planned, **spec} if takes_spec else {})
     )
     return planned
 
@@ -275,7 +274,7 @@ def _pack(settings: Settings, first_checkpoint: Checkpoint | None) -> Payload:
         trainable = WrappedFunction(trainable.function, trainable.parameters)
     period = settings.sync.sync_period and check_seconds("sync_period", settings.sync.sync_period)
     program = (ClassProgram if settings.is_class else FunctionProgram)(trainable, first_checkpoint, period)
-    program.metric, program.mode = settings.metric, settings.mode
+    program.metric, program.mode = settings.goal
     return code.pack(program, "The trainable", parts)
 
 

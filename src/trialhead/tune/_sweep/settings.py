@@ -62,6 +62,11 @@ class Settings:
         self.delimiter = os.environ.get("TUNE_RESULT_DELIM") or "/"
         self.searcher = _searcher(tune_config.search_alg)
         self.scheduler = _scheduler(tune_config.scheduler)
+        self.objectives: tuple[Objective, ...] = ()
+        if isinstance(tune_config.metric, list) or isinstance(self.searcher.metric, list):
+            from trialhead.tune._sweep.objectives import agreed_objectives
+
+            self.objectives = agreed_objectives(tune_config, list(self.searchers()))
         self.mode = self._agreed("mode")
         self.metric = self._agreed("metric") or (DEFAULT_METRIC if self.mode else None)
         self.max_concurrent = self._max_concurrent()
@@ -70,6 +75,13 @@ class Settings:
         self.log_to_file = _log_files(run_config.log_to_file)
         self.can_save = self.is_class and self.trainable.save_checkpoint is not Trainable.save_checkpoint
         self._check_checkpoint_config()
+
+    @property
+    def goal(self) -> tuple[Any, Any]:
+        """The metric and the mode that plug-ins are told of. Under several objectives, lists."""
+        if self.metric or not self.objectives:
+            return self.metric, self.mode
+        return [it.metric for it in self.objectives], [it.mode for it in self.objectives]
 
     @property
     def uses_variants(self) -> bool:
@@ -93,7 +105,9 @@ class Settings:
         if flag_from_env("TUNE_DISABLE_STRICT_METRIC_CHECKING"):
             return []
         several = self.searcher.metric if isinstance(self.searcher.metric, list) else []
-        return list(dict.fromkeys(filter(None, (self.metric, *several))))
+        if self.objectives:  # A scheduler may then go by a metric of its own.
+            several = [*several, *(it.metric for it in self.objectives), self.scheduler.metric]
+        return list(dict.fromkeys(it for it in (self.metric, *several) if it and isinstance(it, str)))
 
     def formats(self) -> set[str]:
         if flag_from_env("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"):
@@ -104,6 +118,7 @@ class Settings:
     def spec(self, planned: int | None) -> RunSpec:
         kept, tune = self.checkpoints, self.tune
         attribute, order = kept.checkpoint_score_attribute, kept.checkpoint_score_order
+        order = order or next((it.mode for it in self.objectives if it.metric == attribute), None)
         max_failures = self.failures.max_failures
         return RunSpec(
             objective=Objective(self.metric, cast(Mode, self.mode)) if self.metric and self.mode else None,
@@ -123,11 +138,14 @@ class Settings:
             time_budget_s=_seconds(tune.time_budget_s),
             attempt_timeout_s=_seconds(tune.trial_timeout_s),
             delimiter=self.delimiter,
+            objectives=self.objectives,
             repeat=math.prod(it.repeat for it in self.searchers() if isinstance(it, Repeater)),
         )
 
     def _agreed(self, what: str) -> str | None:
         """It may be given in any of three places, and then reaches all of them."""
+        if isinstance(self.tune.metric, list):
+            return None
         givers = (self.tune, self.scheduler, self.searcher)
         given = {type(giver).__name__: getattr(giver, what, None) for giver in givers}
         given = {name: value for name, value in given.items() if isinstance(value, str)}
@@ -160,7 +178,7 @@ class Settings:
                 raise ValueError(
                     f"{name}={value}, but {self.name} doesn't define save_checkpoint. Define it."
                 )
-        if self.checkpoints.keep_best_trials and not (self.metric and self.mode):
+        if self.checkpoints.keep_best_trials and not all(self.goal):
             raise ValueError("keep_best_trials ranks trials, so give metric and mode in TuneConfig.")
 
 
