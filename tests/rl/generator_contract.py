@@ -89,7 +89,7 @@ class GeneratorContract:
         assert_sampled_from(model, wanted, generate(generator, wanted))
 
     def test_a_reply_ends_with_the_end_token_or_is_cut_off(self, made):
-        replies = generate(made[0], requests(PROMPTS * 16, 3.0))
+        replies = generate(made[0], requests(PROMPTS * 16, 2.0))
         for reply in replies:
             assert END not in reply.tokens[:-1]
             assert reply.truncated == (reply.tokens[-1] != END)
@@ -117,9 +117,9 @@ class GeneratorContract:
         assert together[:3] != together[3:]
 
     def test_a_stop_string_of_several_tokens_ends_a_reply(self, made):
-        texts = [tiny.tokenizer().decode(r.tokens) for r in generate(made[0], requests(PROMPTS * 2, 3.0))]
+        texts = [tiny.tokenizer().decode(r.tokens) for r in generate(made[0], requests(PROMPTS * 16, 2.0))]
         seed, stop = next((n, text[2:4]) for n, text in enumerate(texts) if text[:5].isdigit() and text[4:])
-        (reply,) = generate(made[0], requests([(PROMPTS * 2)[seed]], 3.0, stop=(stop,), first_seed=seed))
+        (reply,) = generate(made[0], requests([(PROMPTS * 16)[seed]], 2.0, stop=(stop,), first_seed=seed))
         assert tiny.tokenizer().decode(reply.tokens) == texts[seed][: texts[seed].index(stop) + 2]
         assert not reply.truncated
 

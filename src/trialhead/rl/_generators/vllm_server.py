@@ -59,6 +59,7 @@ class Server:
     def load_weights(self) -> None:
         self._wake("weights")
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights()})
+        self._llm.apply_model(_refresh_tied_heads)
         self._forget()
 
     def load_adapter(self, parent: str, config: dict[str, Any]) -> None:
@@ -121,6 +122,16 @@ class Server:
                 self._inbox.put(self._connection.recv())
         finally:
             os._exit(0)
+
+
+def _refresh_tied_heads(model: Any) -> None:
+    """A reload passes over a tied head. On a CPU, that would keep its packed copy of the old weights."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    layers = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    for layer in layers:
+        if any(other is not layer and other.weight is layer.weight for other in layers):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _reply(output: Any) -> tuple[int, list[int], list[float], bool]:
