@@ -34,6 +34,8 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     objective = run.spec.objective
     if objective is None or run.kind != "tune":
         yield from _gone_wrong(run)
+        for each in run.spec.objectives:
+            yield from _wrong_way(run, each, completed(run))
         return
     # A run that strict checking has ended has no finished trial, and still shows the fault.
     every = run.all_jobs
@@ -198,6 +200,10 @@ def _wrong_way(run: History, objective: Objective, jobs: JobList) -> Iterator[Fi
     worse = [curve for curve in curves if curve.scores[-1] < curve.scores[0]]
     if len(worse) < MIN_TRIALS or len(worse) < 0.9 * len(curves):
         return
+    cure = f"metric={objective.metric!r}, mode={other!r}"
+    if run.spec.objective is None:
+        modes = {it.metric: it.mode for it in run.spec.objectives} | {objective.metric: other}
+        cure = f"metric={list(modes)}, mode={list(modes.values())}"
     first, last = (w.value(as_reported(worse[0].scores[at], objective)) for at in (0, -1))
     yield Finding(
         CODE,
@@ -210,7 +216,7 @@ def _wrong_way(run: History, objective: Objective, jobs: JobList) -> Iterator[Fi
             f"{w.name(run, worse[0].job)}.",
         ),
         "Optimise it the other way. If a scheduler or searcher has the mode, take it out there:\n"
-        f"TuneConfig(metric={objective.metric!r}, mode={other!r})",
+        f"TuneConfig({cure})",
         facts={"mode": other},
         topic="mode",
     )
