@@ -25,7 +25,7 @@ FIRST_TRIALS = 5000
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     warmup, objective = run.state.plugins.get("warmup"), run.spec.objective
-    if not warmup or objective is None or not run.state.jobs_made:
+    if not warmup or not (objective or run.spec.objectives) or not run.state.jobs_made:
         return
     repeat = run.spec.repeat  # Under a Repeater, the searcher gets one result for that many trials.
     has, needs = warmup["has"] * repeat, warmup["needs"] * repeat
@@ -73,7 +73,7 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     elif has < needs:
         crowd = f"Up to {at_once:,} ran at once, and {run.state.counts.get('ERROR', 0):,} failed."
         yield _never_warm(run, searcher, max(3 * needs, 2 * count), crowd)
-    elif len(guided) >= MIN_GUIDED:
+    elif objective and len(guided) >= MIN_GUIDED:
         yield from _no_better(run, objective, searcher, jobs[: count - len(guided)], guided)
 
 

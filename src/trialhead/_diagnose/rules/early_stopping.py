@@ -51,6 +51,8 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     if not stopped:
         return
     objective, evidence = run.spec.objective, "Without a metric and a mode, its choices can't be judged."
+    if run.spec.objectives:
+        evidence = "To judge its choices by one of the objectives, give `trialhead why` that as --metric."
     if objective is not None and not run.state.has_clones:
         verdict = _judge(run, stopped, objective)
         if isinstance(verdict, Finding):
