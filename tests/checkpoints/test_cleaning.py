@@ -214,6 +214,24 @@ def test_the_cap_takes_the_least_needed_and_says_when_that_is_not_enough(finishe
         assert ("can't be met" in why) == (count == 1)
 
 
+def lucky_at_first(config):
+    """The search ranks x=0 first, and fresh seeds rank it last."""
+    Path(config["folder"], f"{config['x']}-{tune.get_context().get_trial_id()}").touch()
+    is_first = len(list(Path(config["folder"]).glob(f"{config['x']}-*"))) == 1
+    report_saved({"x": config["x"], "loss": config["x"] if is_first else -config["x"]})
+
+
+def test_the_cap_keeps_the_confirmed_winner(tmp_path):
+    space, capped = (
+        {"x": tune.grid_search([0, 1, 2]), "folder": str(tmp_path)},
+        tune.CheckpointConfig(max_total_bytes=1),
+    )
+    settings = {"metric": "loss", "mode": "min", "confirm": tune.Confirm(top=2, seeds=2), "verbose": 0}
+    results = sweep(tmp_path, lucky_at_first, space, checkpoint_config=capped, **settings)
+    assert saved_in(results.get_best_result().checkpoint) == {"x": 1, "loss": -1}
+    assert not any(it.checkpoint for it in results if it.config["x"] != 1)
+
+
 def loses_its_best(config):
     for step, loss in enumerate([1, 2, 3, 4]):
         if step == 2:

@@ -389,7 +389,11 @@ class Launcher:
             if job == "train" and self._rng.random() < simulation.faults / 2:
                 simulation.stuck.add(rank)
                 yield from itertools.repeat(None)
-            yield m.Arrive({"score": simulation.score()}, 0.01, m.Offer() if step != 3 else None)
+            yield m.Arrive(
+                {"score": simulation.score(), "cost": self._rng.randrange(4)},
+                0.01,
+                m.Offer() if step != 3 else None,
+            )
             answer = yield from self._receive(worker)
             if isinstance(answer, m.Upload):
                 simulation.storage.write(f"{answer.path}/{rank}", b"x")

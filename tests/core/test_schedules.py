@@ -49,12 +49,15 @@ def a_sweep(rng, root, filesystem):
         ]
     )()
     searcher = Repeater(BasicVariantGenerator(), 2) if scheduler is None and rng.random() < 0.5 else None
+    goal = (rng.choice(["min", "max"]), "score")
+    if not (scheduler or searcher) and rng.random() < 0.7:
+        goal, scheduler = ([goal[0], "min"], ["score", "cost"]), rng.choice([None, "auto"])
     trainable = tune.with_resources(objective, lambda config: REQUESTS[config["request"]])
     tuner = tune.Tuner(
         trainable,
         param_space={"x": tune.uniform(0, 1), "request": tune.randint(0, rng.choice([1, len(REQUESTS)]))},
         tune_config=tune.TuneConfig(
-            *(rng.choice(["min", "max"]), "score", searcher, scheduler),
+            *(*goal, searcher, scheduler),
             *(rng.randint(1, 7), rng.choice([None, None, 1, 3])),
             reuse_actors=rng.random() < 0.3,
             seed=rng.randrange(1000),
@@ -118,12 +121,23 @@ def check_journal(simulation):
     return state
 
 
+def front_by_brute_force(state):
+    ends = {it.id: it.last.report.metrics for it in state.jobs.values() if it.last and it.status != "ERROR"}
+    signed = state.spec.objectives[0].signed
+    points = {
+        job: (signed(it["score"]), -it["cost"]) for job, it in ends.items() if math.isfinite(it["score"])
+    }
+    others = set(points.values())
+    return {job for job, (a, b) in points.items() if not any(c >= a and d >= b for c, d in others - {(a, b)})}
+
+
 def check_retention(run, state):
     """Whatever "best" would give had nothing been deleted is still there, and so is a way back from NaN."""
     spec = state.spec
     saved = [c for c in state.checkpoints.values() if c.committed_at]
     finite = [c for c in saved if math.isfinite(c.metrics()["score"])]
-    pick = spec.objective and {"min": min, "max": max}[spec.objective.mode]
+    by = spec.objective or next(iter(spec.objectives), None)
+    pick = by and {"min": min, "max": max}[by.mode]
 
     def keeps_the_best(checkpoints):
         scores = [(c.metrics()["score"], c.state) for c in checkpoints]
@@ -138,7 +152,10 @@ def check_retention(run, state):
         assert all(c.state == "present" for c in own[-1:]), "The last finite checkpoint is gone."
         assert not pick or keeps_the_best(own), "A trial's best checkpoint is gone."
     assert not spec.retention.score or keeps_the_best(finite), "The run's best checkpoint is gone."
-    if state.kind == "tune" and (best := tune.ExperimentAnalysis._of(run).best_trial):
+    front = front_by_brute_force(state) if spec.objectives else set()
+    assert not front & capped, "A trial on the front lost checkpoints."
+    assert not front or front == {it.metrics["trial_id"] for it in tune.ResultGrid(run).pareto()}
+    if state.kind == "tune" and spec.objective and (best := tune.ExperimentAnalysis._of(run).best_trial):
         assert best.trial_id not in capped, "The best trial lost checkpoints."
     size = sum(c.size for c in saved if c.state == "present")
     if size > (spec.retention.max_total_bytes or size):
@@ -146,12 +163,12 @@ def check_retention(run, state):
         held = Counter(c.job for c in saved if c.state == "present" and not c.borrowers)
         # Its latest, its last finite one, and its best by an order that may be a guess.
         assert max(held.values()) <= 4, "It is over the cap, and keeps more of a trial than it must."
-        finished = [job for job in held if state.jobs[job].status == "TERMINATED"]
+        finished = [job for job in held if state.jobs[job].status == "TERMINATED" and job not in front]
         assert len(finished) <= 2, "A beaten trial's checkpoints stay."
     if keep := spec.retention.keep_best_trials:
         unneeded = (c for c in saved if c.state == "present" and not c.borrowers)
         holders = {c.job for c in unneeded if state.jobs[c.job].status == "TERMINATED"}
-        assert len(holders) <= keep * (2 if spec.retention.score else 1)
+        assert len(holders - front) <= keep * (2 if spec.retention.score else 1)
 
 
 def run_schedule(seed, root, filesystem):

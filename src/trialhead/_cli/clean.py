@@ -127,7 +127,7 @@ def _show(run: History, going: list[Deletion], plan: Cleaning, rule: Rule, yes: 
     if going:
         rows = [
             (one_line(it.path), format_bytes(it.size), one_line(why.facts.get("because", why.message)))
-            for it, why in going[:MAX_LISTED]
+            for it, why in sorted(going, key=lambda pair: pair[0].path)[:MAX_LISTED]
         ]
         lines += align([("checkpoint", "size", "why"), *rows], right=(1,))
         lines += [f"and {len(going) - MAX_LISTED:,} more, which --json lists"] * (len(going) > MAX_LISTED)

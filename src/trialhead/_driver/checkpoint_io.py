@@ -211,6 +211,8 @@ class Ledger:
     def _apply_cap(self, reporting: str | None = None) -> None:
         for checkpoint, reason in self._cap.surplus(reporting) if self._cap else ():
             self.delete(checkpoint, reason)
+            if checkpoint.job not in self._state.live:
+                self._folders.pop(checkpoint.job, None)
 
     def _count(self, checkpoint: StoredCheckpoint, sign: int) -> None:
         """Call it as one arrives, and before it goes."""
