@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trialhead._history.compute import records_of, spent_by, total_spent
 from trialhead._history.history import History
 from trialhead._model.specs import Objective
-from trialhead._model.units import count_of, format_duration
+from trialhead._model.units import count_of, format_duration, listing
 from trialhead._model.values import Values
 from trialhead._present.differences import Difference, differences
 from trialhead._present.runs import check_reported, notes_of, objective_of, run_row
@@ -82,6 +82,11 @@ def compare(runs: Sequence[tuple[History, float]], metric: str | None, mode: str
             notes.append(
                 f"{row['name']}: Ray's folder does not say its resources, settings, code or versions."
             )
+    if confirmed := [row["name"] for row in rows if row["confirmed_seeds"]]:
+        notes.append(
+            f"The best of {listing(confirmed)} is a mean over fresh seeds. Any other figure here is a "
+            "search's best score, with its luck."
+        )
     if not is_comparable:
         notes.append("The runs have no metric in common to rank by. Give a metric and a mode.")
     return Compared(rows, progress, differences(histories), unit, least, notes)
@@ -104,7 +109,12 @@ def _objectives(runs: list[History], metric: str | None, mode: str | None) -> li
 
 def runs_table(rows: Sequence[Values]) -> Table:
     def best_of(row: Values) -> str:
-        return "" if row["best"] is None else f"{one_line(row['metric'], 24)}={format_value(row['best'])}"
+        if row["best"] is None:
+            return ""
+        best = f"{one_line(row['metric'], 24)}={format_value(row['best'])}"
+        if row["best_low"] is not None:
+            best += f" +/- {row['best_high'] - row['best']:.2g}"
+        return best + f" ({count_of(row['confirmed_seeds'], 'seed')})" if row["confirmed_seeds"] else best
 
     columns = [
         Column("run", [one_line(row["name"]) for row in rows], need=9),
