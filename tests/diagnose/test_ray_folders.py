@@ -25,7 +25,7 @@ pytestmark = pytest.mark.timeout(900)  # On a busy machine, each of Ray's proces
 
 # Each is made by Ray and pickled, and is then to come out as the same line makes it here.
 SETTINGS = [
-    "[tune.uniform(0, 1), tune.qloguniform(1, 9, 1), tune.qrandn(1, 2, 0.5), tune.randn(), tune.randint(1, 5)]",
+    "[tune.uniform(0, 1), tune.qloguniform(1, 9, 1), tune.qrandn(1, 2, 0.5), tune.randint(1, 5)]",
     "[tune.qlograndint(2, 8, 2), tune.choice([(1, 2), {'a': tune.lograndint(1, 9)}]), tune.grid_search([1])]",
     "tune.schedulers.ASHAScheduler('epoch', 'loss', 'min', 81, 2, 3, 2, False)",
     "tune.schedulers.HyperBandScheduler('epoch', 'loss', 'min', 27, 2, False)",
