@@ -64,6 +64,8 @@ def _as_data(run: History, board: Leaderboard) -> dict[str, Any]:
         "mode": objective and objective.mode,
         "best_trial": best and best.id,
         "confirmed": confirmed_rows(run),
+        "objectives": {it.metric: it.mode for it in state.spec.objectives},
+        "front": [job.id for job in board.front()],
         "fits": [
             {"code_version": it.code_version, **structs.asdict(it.provenance or Provenance())}
             for it in (driver.started for driver in state.drivers if run.written_by != "Ray")

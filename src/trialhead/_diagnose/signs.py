@@ -33,7 +33,7 @@ def nothing_runs(run: History, facts: Facts, now: float) -> bool:
 
 def objective(run: History, facts: Facts, now: float) -> bool:
     """Or, with nothing to rank by, a number that is not finite."""
-    if run.kind == "tune" and run.spec.objective is not None:
+    if run.kind == "tune" and (run.spec.objective or run.spec.objectives):
         return True
     jobs = thinned(run.all_jobs.where("row_count"))
     latest = (recent_numbers(run.state, run.rows(job), job.row_count) for job in jobs)

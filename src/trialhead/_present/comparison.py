@@ -110,7 +110,7 @@ def _objectives(runs: list[History], metric: str | None, mode: str | None) -> li
 def runs_table(rows: Sequence[Values]) -> Table:
     def best_of(row: Values) -> str:
         if row["best"] is None:
-            return ""
+            return f"{row['front']:,} on the front" if row.get("front") else ""
         best = f"{one_line(row['metric'], 24)}={format_value(row['best'])}"
         if row["best_low"] is not None:
             best += f" +/- {row['best_high'] - row['best']:.2g}"

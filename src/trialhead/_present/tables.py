@@ -124,6 +124,8 @@ def trial_table(run: History, jobs: Sequence[Job], board: Leaderboard, now: floa
     best, objective = board.best(), run.spec.objective
     parameters = [chosen_values(run, job) for job in jobs]
     metrics = [reported_values(run, job.last_row) if job.row_count else {} for job in jobs]
+    if first := [it.metric for it in run.spec.objectives]:
+        metrics = [{key: values[key] for key in first if key in values} | values for values in metrics]
     if objective is not None:
         for job, values in zip(jobs, metrics, strict=True):
             if (ranked_by := board.value_of(job)) is not None:
