@@ -60,6 +60,8 @@ def judge_by(run: History, metric: str | None, mode: Mode | None) -> None:
     reported = {str(key) for row in rows for key in flatten(row.report.metrics, run.spec.delimiter)}
     if reported and metric not in reported and metric not in FILLED_IN_KEYS:
         raise ValueError(f"No trial reported {metric!r}. They reported {listing(sorted(reported), 10)}.")
+    if run.state.confirmation and own != Objective(metric, mode):
+        run.state.confirmation.placings = {}  # It ranked by the run's own.
     run.state.spec = replace(run.spec, objective=Objective(metric, mode), metric=None)
     for driver in run.drivers:
         driver.started.search.pop("guesses", None)
