@@ -27,8 +27,9 @@ def tokenizer_of(kind):
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
         core = Tokenizer(models.BPE(unk_token="<unk>"))
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-        core.decoder = decoders.Metaspace(prepend_scheme="first")
+        scheme = "always" if "legacy" in kind else "first"  # Llama 2's puts a space after each special token.
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        core.decoder = decoders.Metaspace(prepend_scheme=scheme)
         alphabet = sorted({*"".join(TEMPLATES.values()), *map(chr, range(33, 127)), "é"} - {" "})
     options = {
         "initial_alphabet": alphabet,

@@ -36,8 +36,13 @@ class Model:
 
     def tokens(self, text):
         """As they would be after the context, and up to the first end token."""
-        start = len(self.tokenizer.encode("<s>", add_special_tokens=False))
-        tokens = self.tokenizer.encode(f"<s>{text}</s>", add_special_tokens=False)[start:]
+        for before in (self.conversation.context.text, "<s>"):  # The first may merge with the text.
+            start, whole = (
+                self.tokenizer.encode(it, add_special_tokens=False) for it in (before, f"{before}{text}</s>")
+            )
+            if whole[: len(start)] == start:
+                break
+        tokens = whole[len(start) :]
         return tokens[: next(at for at, token in enumerate(tokens) if token in self.chat.end_tokens) + 1]
 
     def writes(self, history, message):
@@ -56,7 +61,8 @@ def test_there_are_dozens_of_templates():
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_turn_is_what_a_deployed_model_sees(name):
-    for kind in ("bpe", "sentencepiece"):
+    of_its_time = name.startswith(("mistral_7b", "mistral_v", "phi3", "tinyllama", "smollm2"))
+    for kind in ("bpe", "sentencepiece", *["legacy sentencepiece"] * of_its_time):
         model, history = Model(name, kind), list(QUESTION)
         assert model.conversation.context.tokens == model.deployed(history)
         for role, cut_off in (("user", False), ("tool", False), ("user", True), ("system", False)):
@@ -202,6 +208,18 @@ def test_a_reply_ends_where_its_template_ends_a_turn(name, end):
     model = Model(name)
     assert {*model.tokenizer.convert_ids_to_tokens(model.chat.end_tokens)} == {end, "</s>", *AFTER_CALLS}
     assert Chat(model.tokenizer, has_messages=False).end_tokens == {model.tokenizer.eos_token_id}
+
+
+def test_the_opening_of_the_next_turn_is_no_end_token():
+    turn = "<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}<|eot_id|>"
+    model = Model(
+        "{% for m in messages %}" + turn + "{% endfor %}<|start_header_id|>assistant<|end_header_id|>"
+    )
+    assert {*model.tokenizer.convert_ids_to_tokens(model.chat.end_tokens)} == {
+        "<|eot_id|>",
+        "</s>",
+        *AFTER_CALLS,
+    }
 
 
 def test_sampled_tokens_stay_though_the_tokenizer_would_spell_them_otherwise():

@@ -109,8 +109,8 @@ def test_a_folder_is_listed_with_every_kind_of_run_and_the_broken(tmp_path, comm
     training = ScriptedRun(tmp_path / "training", "loss", kind="train")
     training.trial({}, {"loss": 1}, {"loss": 2})
     training.close(None)
-    rl = ScriptedRun(tmp_path / "rl", kind="train")
-    rl.emit(ev.DriverStarted, **_fields(replace(rl.state.drivers[0].started, code_name=_rl_loop_name())))
+    rl = ScriptedRun(tmp_path / "rl", kind="train")  # As it was stored before runs named their trainer.
+    rl.emit(ev.DriverStarted, **_fields(replace(rl.state.drivers[0].started, code_name="rl_training")))
     rl.trial({}, {"reward": 0.25}, {"reward": 0.5})
     (tmp_path / "notes").mkdir()
     journal = next(shutil.copytree(tmp_path / "sweep", tmp_path / "torn").glob("_trialhead/journal/*"))
@@ -138,10 +138,17 @@ def _fields(event):
     return {name: getattr(event, name) for name in event.__struct_fields__[1:]}
 
 
-def _rl_loop_name():
-    """Read from the source, since importing it takes seconds."""
-    source = (ROOT / "src/trialhead/rl/trainer.py").read_text()
-    return re.search(r"TrainProgram\(backend\.(\w+)", source)[1]
+def test_a_run_says_that_it_is_rl_whatever_its_loop_is_named(tmp_path):
+    for trainer, code_name in (("rl", "loop"), ("train", "rl_training")):
+        run = ScriptedRun(tmp_path / trainer, kind="train")
+        started = run.state.drivers[0].started
+        started = replace(started, code_name=code_name, spec=replace(started.spec, trainer=trainer))
+        run.emit(ev.DriverStarted, **_fields(started))
+        run.close(None)
+        assert runs.open(tmp_path / trainer).kind == trainer
+    assert runs.open(tmp_path / "rl").episodes["reward"].empty
+    with pytest.raises(ValueError, match="Only an RL run has episodes"):
+        runs.open(tmp_path / "train").read_episodes()
 
 
 def test_runs_are_read_from_a_bucket_and_through_a_filesystem(bucket, tmp_path):

@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import msgspec
+
 from trialhead._storage import Storage, map_in_threads
 
 if TYPE_CHECKING:
@@ -69,7 +71,7 @@ def read_episodes(
     def read(file: EpisodeFile) -> pyarrow.Table:
         with contextlib.suppress(FileNotFoundError):  # A live run may have made room since the listing.
             return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(run.storage.read(file.path))).read()
-        return _table([])
+        return _schema().empty_table()
 
     files = [
         file
@@ -77,22 +79,24 @@ def read_episodes(
         if split in (None, file.split) and (steps is None or file.step in steps)
     ]
     tables = map_in_threads(read, files, run.storage.transfers)
-    return pyarrow.concat_tables([_table([]), *tables], promote_options="default")
+    return pyarrow.concat_tables([_schema().empty_table(), *tables], promote_options="default")
 
 
 def to_parquet(records: Sequence[Mapping[str, Any]]) -> bytes:
-    import pyarrow
+    """By way of JSON, since Arrow imports pandas to convert Python's values. NaN becomes null."""
+    import pyarrow.json
     import pyarrow.parquet
 
-    sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(_table(records), sink, compression="zstd")
+    lines = msgspec.json.Encoder().encode_lines(records)
+    schema = _schema(sorted({name for record in records for name in record}))
+    options = pyarrow.json.ReadOptions(False, len(lines)), pyarrow.json.ParseOptions(schema)
+    table, sink = pyarrow.json.read_json(pyarrow.BufferReader(lines), *options), pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(table, sink, compression="zstd")
     return bytes(sink.getvalue())
 
 
-def _table(records: Sequence[Mapping[str, Any]]) -> pyarrow.Table:
+def _schema(names: Sequence[str] = ()) -> pyarrow.Schema:
     import pyarrow
 
-    metrics = sorted({name for record in records for name in record} - _COLUMNS.keys())
-    columns = _COLUMNS | dict.fromkeys(metrics, "double")
-    schema = pyarrow.schema([(name, pyarrow.type_for_alias(kind)) for name, kind in columns.items()])
-    return pyarrow.Table.from_pylist(list(records), schema)
+    columns = _COLUMNS | {name: "double" for name in names if name not in _COLUMNS}
+    return pyarrow.schema([(name, pyarrow.type_for_alias(kind)) for name, kind in columns.items()])

@@ -135,7 +135,10 @@ class Chat:
     def _end_of_turn(self, declared: set[int]) -> set[int]:
         """The template's, if the model doesn't declare it, as a base model with a chat template may not."""
         last, answered = (self._leading_added_tokens(text) for text in self.template.endings)
-        ending = last[: shared_length(last, answered)] or last[:1] or answered[:1]
+        # Some templates open the next turn even when they aren't asked to.
+        openers = self._leading_added_tokens(self.template.beginning)
+        shared = itertools.takewhile(lambda it: it not in openers, last[: shared_length(last, answered)])
+        ending = list(shared) or last[:1] or answered[:1]
         return set() if declared.intersection(ending) else set(ending[-1:])
 
     def _leading_added_tokens(self, text: str) -> list[int]:

@@ -28,7 +28,7 @@ class EpisodeStore:
     def write(
         self, split: layout.Split, step: int, groups: Sequence[Group], rows: Sequence[Row], chat: Chat
     ) -> None:
-        if not self._cap:
+        if not self._cap or not groups:
             return
         prompt_text = functools.cache(lambda tokens: self._redact(chat.text(tokens)))
         records = [

@@ -58,8 +58,9 @@ class Template:
         return self._forms[key]
 
     def unused_arguments(self) -> list[str]:
+        if not (given := self._arguments.keys() - {"chat_template", "tools"}):
+            return []
         source = self._tokenizer.get_chat_template(self._arguments["chat_template"], self.tools or None)
-        given = self._arguments.keys() - {"chat_template", "tools"}
         return sorted(name for name in given if not re.search(rf"\b{re.escape(name)}\b", source))
 
     def check_tools(self) -> None:
@@ -78,6 +79,14 @@ class Template:
     @property
     def declares_format(self) -> bool:
         return bool(getattr(self._tokenizer, "response_template", None))
+
+    @property
+    def beginning(self) -> str:
+        """What comes before a conversation's first message."""
+        try:
+            return self.render([_QUESTION]).partition(_QUESTION["content"])[0]
+        except TemplateError:
+            return ""
 
     @functools.cached_property
     def endings(self) -> tuple[str, str]:
