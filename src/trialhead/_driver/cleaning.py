@@ -30,7 +30,9 @@ class Cap:
 
     def __init__(self, run: History, limit: int, note: Callable[..., None]) -> None:
         self._run, self._limit, self._note = run, limit, note
-        self._size = size_of(it for it in map(run.every_checkpoint.__getitem__, self._present()) if not it.is_rays)
+        self._size = size_of(
+            it for it in map(run.every_checkpoint.__getitem__, self._present()) if not it.is_rays
+        )
         self._due_above: float = limit
         self._largest, self._has_warned = 0, False
 
