@@ -18,7 +18,8 @@ CODE = "confirmation"
 
 
 def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
-    return findings_on(run)
+    if run.drivers and run.spec.objective == run.drivers[-1].started.spec.objective:  # Not `why --metric`.
+        yield from findings_on(run)
 
 
 def findings_on(run: History) -> Iterator[Finding]:
