@@ -1,14 +1,16 @@
 import http.client
 import json
+import re
 import shutil
 import threading
 from urllib.parse import urlencode
 
 import pytest
 
+from tests.support.commands import command  # noqa: F401
+from tests.support.polling import PATIENCE_S, wait_until
 from tests.support.s3 import bucket  # noqa: F401
-from trialhead._cli import app
-from trialhead._dashboard import answers, catalog
+from trialhead._dashboard.catalog import Catalog
 from trialhead._dashboard.server import listen
 from trialhead._storage import open_storage
 
@@ -32,33 +34,27 @@ class Client:
         assert response.status == 200, response.text
         return json.loads(response.text)
 
+    def until(self, holds, panel, **query):
+        """The first answer for which `holds` is true. The server reuses an answer for a while."""
+        answers = []
+        wait_until(lambda: answers.append(self.ask(panel, **query)) or holds(answers[-1]))
+        return answers[-1]
 
-@pytest.fixture
-def serve(monkeypatch):
-    """Starts a dashboard in this process. It looks at storage anew for every request."""
-    monkeypatch.setattr(answers, "LOOK_EVERY_S", -1)
-    monkeypatch.setattr(answers, "REST_FACTOR", 0)
-    monkeypatch.setattr(catalog, "LIST_EVERY_S", 0)
+
+@pytest.fixture(scope="module")
+def serve():
+    """Starts a dashboard in this process, with its shipped settings."""
     servers = []
 
     def serve(path, host="127.0.0.1", other_names=()):
-        servers.append(listen(catalog.Catalog(open_storage(path)), host, 0, other_names))
-        threading.Thread(target=servers[-1].serve_forever, args=(0.02,), daemon=True).start()
+        servers.append(listen(Catalog(open_storage(path)), host, 0, other_names))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.1,), daemon=True).start()
         return Client(servers[-1])
 
     yield serve
     for server in servers:
         server.shutdown()
         server.server_close()
-
-
-@pytest.fixture
-def command(capsys):
-    def command(*arguments):
-        capsys.readouterr()
-        return app.run(list(map(str, arguments))), *capsys.readouterr()
-
-    return command
 
 
 @pytest.fixture(scope="module")
@@ -76,19 +72,38 @@ def browser():
         browser.close()
 
 
-@pytest.fixture
-def page(browser):
-    """Fails its test on any error in the page, and on any request that leaves the dashboard."""
+@pytest.fixture(scope="module")
+def open_page(browser):
+    """Returns a page that notes its errors and requests. Takes the options of Playwright's `new_page`."""
     from playwright.sync_api import expect
 
-    page = browser.new_page(viewport={"width": 1440, "height": 900})
-    page.set_default_timeout(120_000)
-    expect.set_options(timeout=120_000)
+    def open_page(**options):
+        page = browser.new_page(**options)
+        page.set_default_timeout(PATIENCE_S * 1000)
+        expect.set_options(timeout=PATIENCE_S * 1000)
+        page.faults, page.asked = [], []
+        page.on("pageerror", lambda error: page.faults.append(str(error)))
+        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+        page.on("request", lambda request: page.asked.append(request.url))
+        return page
+
+    return open_page
+
+
+@pytest.fixture(scope="module")
+def shared_page(open_page):
+    """Loading the page costs more than most tests do, so those of one server only follow links in it."""
+    return open_page()
+
+
+@pytest.fixture
+def page(shared_page):
+    """Fails its test on any error in the page, and on any request that leaves the dashboard."""
+    page = shared_page
+    page.set_viewport_size({"width": 1440, "height": 900})
     page.faults, page.asked = [], []
-    page.on("pageerror", lambda error: page.faults.append(str(error)))
-    page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
-    page.on("request", lambda request: page.asked.append(request.url))
     yield page
-    page.close()
-    assert page.faults == []
-    assert [url for url in page.asked if not url.startswith(("http://127.0.0.1:", "file:", "data:"))] == []
+    assert [it for it in page.faults if not re.search("status of 404|ERR_INTERNET_DISCONNECTED", it)] == []
+    assert [
+        it for it in page.asked if not it.startswith(("http://127.0.0.1:", "file:", "data:", "blob:"))
+    ] == []

@@ -2,10 +2,24 @@
 
 import random
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.dashboard.browsing import (
+    column,
+    copied,
+    drag_along,
+    range_of,
+    show,
+    traces,
+    views_of,
+    visit,
+    zoom_in,
+)
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun, failure_of
 from tests.support.sweeps import start_script
@@ -13,6 +27,7 @@ from trialhead._dashboard.answers import encode
 from trialhead._history.logs import log_path
 from trialhead._model import events as ev
 from trialhead._model.resources import Node, ProcessMemory
+from trialhead._model.specs import Reason
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="//other.example"><b>&lt;%{x}</b></a>'
 LIVE = """
@@ -34,72 +49,43 @@ LIVE = """
 """
 
 
-def settle(page):
-    page.wait_for_selector("body[aria-busy=false]")
-    assert page.locator(".banner").all_inner_texts() == []
-
-
-def visit(page, view):
-    page.click(f"nav [data-view={view}]")
-    page.wait_for_selector(f"nav [data-view={view}][aria-current]")
-    settle(page)
-
-
-def views_of(page):
-    settle(page)
-    return page.locator("nav a").evaluate_all("links => links.map(link => link.dataset.view)")
-
-
-def traces(page, chart=0):
-    """By name, the points of each trace that Plotly holds."""
-    listed = page.locator(".plot").nth(chart).evaluate("plot => (plot.data ?? []).map(it => [it.name, it.y])")
-    return {name: [value for value in values if value is not None] for name, values in listed}
-
-
-def column(page, number):
-    return page.locator(f".grid .body .row .cell:nth-child({number})")
-
-
-def drag(page, start, end):
-    page.mouse.move(*start)
-    page.mouse.down()
-    page.mouse.move(*end, steps=4)
-    page.mouse.up()
-
-
 def test_the_page_follows_a_live_sweep_without_a_reload(page, serve, tmp_path):
     with start_script(tmp_path, LIVE, tmp_path) as driver:
         try:
             wait_until(lambda: list(tmp_path.glob("run/*/checkpoint_*")))
             page.goto(serve(tmp_path).url)
-            page.click(".grid a:text-is('run')")
+            page.click(".grid a")
             expect(page.locator(".top .badge")).to_have_text("running")
             expect(page.locator(".view > :first-child")).to_contain_text("ValueError: bad shard")
             wait_until(lambda: traces(page).get("best") == [6] and traces(page).get("running") == [12])
 
             visit(page, "resources")
-            expect(page.locator(".card", has_text="Longest wait")).to_contain_text(
-                "1 CPU (0 CPU free); held by"
-            )
+            expect(page.locator(".card", has_text="Longest wait")).to_contain_text("1 CPU (0 CPU free)")
             visit(page, "logs")
             page.click(".choices button:has-text('_00001')")
             expect(page.locator(".log")).to_have_text("at step 1")
             (tmp_path / "go-1").touch()
             expect(page.locator(".log")).to_contain_text("at step 2")
 
+            page.get_by_text("Details").click()
+            assert re.fullmatch(f"trialhead stop {tmp_path}/run \\w+_00001", copied(page, '"Stop it"'))
+            assert copied(page, '"Add a trial like it"') == f"trialhead add {tmp_path}/run lr=6"
+
             visit(page, "trials")
-            expect(column(page, 2)).to_have_text(["running", "stopped", "running", "failed"])
+            expect(column(page, "State")).to_have_text(["running", "stopped", "running", "failed"])
+            page.get_by_label("Filter trials").press_sequentially("lr>0")
             for step in (2, 3):
                 (tmp_path / f"go-{step}").touch()
             expect(page.locator(".top .badge")).to_have_text("finished")
-            expect(column(page, 3)).to_have_text(["2", "6", "6", ""])
+            expect(column(page, "loss")).to_have_text(["2.0", "6.0", "6.0", ""])
+            expect(page.get_by_label("Filter trials")).to_be_focused()
         finally:
             driver.kill()
 
     visit(page, "curves")
     assert traces(page)["best"] == [6, 3, 2] and traces(page)["stopped ends"] == [6]
     visit(page, "checkpoints")
-    expect(column(page, 3)).to_have_text(["present"] * 8)
+    expect(column(page, "State")).to_have_text(["present"] * 8)
     visit(page, "timeline")
     assert {"start-up", "user code", "upload", "waiting"} < traces(page).keys()
     assert len(traces(page)["failures"]) == 1
@@ -132,7 +118,7 @@ def test_markup_in_a_run_stays_text(page, serve, command, hostile, tmp_path, how
         assert command("report", hostile, "-o", tmp_path / "report.html")[0] == 0
     page.goto(serve(hostile).url if how == "served" else (tmp_path / "report.html").as_uri())
     views = views_of(page)
-    assert len(views) == 10 and page.title() == f"{MARKUP} · trialhead"
+    assert len(views) == 11 and page.title() == f"{MARKUP} · trialhead"
     seen = {}
     for view in views:
         visit(page, view)
@@ -152,7 +138,7 @@ def test_markup_in_a_run_stays_text(page, serve, command, hostile, tmp_path, how
     assert f"only-in-a-log {MARKUP}\\u202e" in seen["logs"]
 
     visit(page, "parameters")
-    assert {"<b>k</b>", "<i>0</i>"} <= set(page.locator(".annotation-text").all_text_contents())
+    assert {"<b>k</b>", "<i>0</i>"} <= set(page.locator(".axis > *").all_text_contents())
     assert "<i>1</i>" in page.locator(".xtick").all_text_contents()
     visit(page, "overview")
     assert f"last {MARKUP}" in page.locator(".ytitle").all_text_contents()
@@ -176,35 +162,66 @@ def test_a_report_can_leave_logs_out(command, hostile, tmp_path):
     assert "only-in-a-log" not in (tmp_path / "without.html").read_text()
 
 
-def test_a_trainer_is_shown_by_rank_with_its_episodes(page, serve, tmp_path):
-    run = ScriptedRun(tmp_path, kind="train")
-    job = run.start(run.submit(ranks=2))
-    for step in (1, 2, 3):
-        samples = [
-            {"prompt": "1+1=", "completion": f"{word} {step}", "reward": 0} for word in ("good", "bad")
-        ]
-        run.report(job, {"reward": step, "samples": samples}, step == 2, other_ranks=({"reward": -step},))
-    run.view.storage.write(log_path(job.id, 1), b"from rank 1\n")
-    run.fail(job, failure_of(ValueError("bad shard"), rank=1))
-    run.close()
-    page.goto(serve(tmp_path).url)
+def test_what_the_reader_holds_stays_while_a_run_and_its_server_move_on(page, tmp_path):
+    run = ScriptedRun(tmp_path, "loss")
+    run.emit(ev.NodesChanged, (Node("n", "host", {"CPU": 8.0, "licence": 1.0}),))
+    bundles = [{"CPU": 1.0}, {"CPU": 1.0, "licence": 1.0}, {"CPU": 1.0}]
+    job, holder, _ = (run.start(run.submit(bundle=bundle)) for bundle in bundles)
+    run.submit(bundle=bundles[1])
+    run.report(job, {"loss": 1}, checkpoint=True)
 
-    assert not {"trials", "parameters"} & set(views_of(page))
-    expect(page.locator(".top .badge")).to_have_text("failed")
-    assert traces(page) == {"rank 0": [1, 2, 3], "rank 1": [-1, -2, -3], "checkpoints": [2]}
-    visit(page, "episodes")
-    expect(page.locator(".reply")).to_have_text(["good 3", "bad 3"])
-    page.get_by_label("Step").fill("0")
-    expect(page.locator(".reply")).to_have_text(["good 1", "bad 1"])
-    visit(page, "logs")
-    page.get_by_label("Rank").select_option("1")
-    expect(page.locator(".log pre")).to_contain_text(["from rank 1", "Attempt 1 failed on rank 1"])
+    def print_lines(count):
+        run.view.storage.write(log_path(job.id, 0), b"".join(b"%099d\n" % it for it in range(count)))
 
-    light = page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
-    page.get_by_label("Switch between light and dark").click()
-    page.reload()
-    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-    expect(page.locator("body")).not_to_have_css("background-color", light)
+    def sample_memory(*seconds):
+        for second in seconds:
+            run.now = lambda second=second: run.state.created.t + second
+            run.emit(
+                ev.MemorySampled, job.id, second * 10**7, (ProcessMemory(100, "python", second * 10**7),)
+            )
+
+    arguments = [sys.executable, "-m", "trialhead", "dashboard", tmp_path, "--port", "0"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            show(page, re.search(r"http://\S+", server.stdout.readline())[0] + "#view=resources")
+            expect(page.locator("tbody tr").first.locator("td").nth(3)).to_have_text(f"{holder.id} (licence)")
+
+            print_lines(3000)
+            visit(page, "logs")
+            page.locator(".log").hover()
+            page.mouse.wheel(0, -300)
+            page.get_by_text("Go to the newest").wait_for()
+            line = page.locator(".lines > *", has_text=f"{2980:099}")
+            place = line.bounding_box()
+            print_lines(4000)
+            run.finish(holder)
+            expect(page.locator(".choices .badge", has_text="finished")).to_be_visible()
+            assert line.bounding_box() == place
+            page.get_by_text("Go to the newest").click()
+            expect(page.locator(".lines > *", has_text=f"{3999:099}")).to_be_in_viewport()
+
+            visit(page, "checkpoints")
+            column(page, "Size").click()
+            expect(page.locator(".chosen")).to_contain_text("The latest.")
+            run.emit(ev.CheckpointDeleting, 0, Reason("num_to_keep", "num_to_keep=1"))
+            run.emit(ev.CheckpointDeleted, 0)
+            expect(page.locator(".chosen")).to_contain_text("trialhead deleted it")
+
+            sample_memory(30, 60, 90)
+            visit(page, "memory")
+            zoom_in(page)
+            seconds = range_of(page, "x")
+            server.send_signal(signal.SIGSTOP)
+            expect(page.locator(".banner")).to_contain_text("has not answered for")
+            sample_memory(700)
+            server.send_signal(signal.SIGCONT)
+            expect(page.locator(".xtitle").first).to_contain_text("(min)")
+            expect(page.locator(".banner")).to_have_count(0)
+            assert [60 * it for it in range_of(page, "x")] == pytest.approx(seconds)
+            page.goto("about:blank")
+        finally:
+            server.kill()
+            run.close()
 
 
 def test_a_run_with_nothing_yet_has_every_view_and_a_lost_server_is_said(page, serve, tmp_path):
@@ -221,7 +238,6 @@ def test_a_run_with_nothing_yet_has_every_view_and_a_lost_server_is_said(page, s
     page.context.set_offline(False)
     expect(page.locator(".top .badge")).to_have_text("finished")
     expect(page.locator(".banner")).to_have_count(0)
-    page.faults[:] = [fault for fault in page.faults if "ERR_INTERNET_DISCONNECTED" not in fault]
 
 
 def test_ten_thousand_trials_are_all_there_and_few_are_drawn(page, serve, tmp_path):
@@ -233,32 +249,29 @@ def test_ten_thousand_trials_are_all_there_and_few_are_drawn(page, serve, tmp_pa
     client = serve(tmp_path)
     page.goto(client.url + "#view=trials")
 
-    expect(column(page, 4).first).to_have_text("0.3")
+    expect(column(page, "lr").first).to_have_text("0.3")
     page.click(".head button[title=lr]")
-    expect(column(page, 4).first).to_have_text("0")
+    expect(column(page, "lr").first).to_have_text("0.0")
     page.locator(".grid").evaluate("grid => grid.scrollTop = grid.scrollHeight")
-    expect(column(page, 4).last).to_have_text("0.9999")
+    expect(column(page, "lr").last).to_have_text("0.9999")
     assert page.locator(".grid .row").count() < 60
     page.get_by_role("searchbox").fill("abc_0999")
-    expect(column(page, 1)).to_have_count(10)
-    expect(column(page, 1).first).to_be_in_viewport()
+    expect(column(page, "Trial")).to_have_count(10)
+    expect(column(page, "Trial").first).to_be_in_viewport()
 
     visit(page, "parameters")
-    expect(page.locator(".importance > *")).to_have_text(["lr", "", "100%", "noise", "", "0%"])
-    expect(page.locator(".note").first).to_contain_text("500 of 10,000 trials")
-    title = page.locator(".annotation-text", has_text="lr").bounding_box()
-    middle = title["x"] + title["width"] / 2
-    drag(page, (middle - 10, title["y"] + 60), (middle + 10, title["y"] + 110))
-    expect(page.locator("button", has_text="in range")).to_have_text(
-        re.compile(r"^([4-9]\d|1[0-2]\d) trials")
+    expect(page.locator(".importance > *")).to_have_text(
+        ["lr", "", "100%", "noise", "", re.compile("^(0|<1)%")]
     )
+    expect(page.locator(".note").first).to_contain_text("500 of 10,000 trials")
+    drag_along(page, "lr", 0.25, 0.5)
+    expect(page.locator(".tools a")).to_have_text(re.compile(r"List 2,[456]\d\d trials"))
 
     visit(page, "timeline")
     expect(page.locator(".note").first).to_contain_text("Short spans are merged")
-    area = page.locator(".nsewdrag").bounding_box()
-    drag(page, (area["x"] + 500, area["y"] + 20), (area["x"] + 530, area["y"] + 20))
-    expect(page.locator(".note").first).to_contain_text("double-click to zoom out")
-    page.mouse.dblclick(area["x"] + 300, area["y"] + 20)
+    zoom_in(page)
+    expect(page.locator(".note").first).to_have_text("Drag to zoom in.")
+    page.locator(".nsewdrag").dblclick(position={"x": 300, "y": 5})
     expect(page.locator(".note").first).to_contain_text("Short spans are merged")
     for panel in ("overview", "curves", "parameters", "memory", "resources", "timeline"):
         assert len(encode(client.ask(panel, metric="loss"))) < 300_000, panel

@@ -1,22 +1,27 @@
 """What the panels say stays true when they thin, merge and rank."""
 
+import json
 import math
 import random
+import subprocess
 from collections import Counter
 from fractions import Fraction
 
 import pytest
 
 from tests.support.scripted_run import ScriptedRun
+from trialhead._cli.steer import _parsed
 from trialhead._dashboard.answers import encode
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels import PANELS, resources, timeline
 from trialhead._dashboard.report import report_html
 from trialhead._driver.failures import describe_death
 from trialhead._engines.protocol import Exit
-from trialhead._history.logs import log_path
+from trialhead._history.logs import EARLIER_PART, log_path
 from trialhead._model import events as ev
 from trialhead._model.resources import ProcessMemory
+from trialhead._present.literals import cell
+from trialhead._present.plots.common import readable_range
 from trialhead._present.plots.importance import importance
 from trialhead._present.timeline import Span
 
@@ -78,8 +83,14 @@ def test_memory_is_split_by_process_with_the_rest_accounted_for(tmp_path):
     )
     run.emit(ev.MemorySampled, job.id, 100, largest)
     run.close()
-    series = ask(run, "memory")["processes"]["series"]
-    assert series == [("rank 0", [10]), ("rank 1", [50]), ("loader (pid 7)", [30]), ("other processes", [10])]
+    (shown,) = ask(run, "memory")["trials"]
+    assert [name for name, _ in shown["processes"]] == [
+        "rank 0",
+        "rank 1",
+        "loader (pid 7)",
+        "other processes",
+    ]
+    assert shown["attempts"][0]["sizes"] == [(10,), (50,), (30,), (10,)]
 
 
 @pytest.mark.parametrize("kind", ["tune", "train"])
@@ -87,17 +98,17 @@ def test_every_panel_takes_odd_values_and_an_empty_run(tmp_path, kind):
     odd = [math.nan, math.inf, 2**80, -0.0, 1e308, None, True, "\ud800"]
     odd += [(1, 2), {1: {2: 3}}, Fraction(1, 3), []]
     run = ScriptedRun(tmp_path, "loss", kind=kind)
-    for panel in PANELS.keys() - {"trial", "log", "episodes"}:
+    for panel in PANELS.keys() - {"trial", "curve", "log", "episodes", "front"}:
         assert encode(ask(run, panel, metric="loss"))
     for number, value in enumerate(odd * 2):
         config = {"mixed": value, 7: number, **({"rare": value} if number == 3 else {})}
         run.trial(config, {"loss": value, "samples": value}, {"loss": number, "odd": value})
     run.close()
     followed = FollowedRun(run.view.storage)
-    for panel, answer in PANELS.items():
+    for panel in PANELS.keys() - {"front"}:
         for trial in run.state.jobs if panel == "trial" else ["abc_00000"]:
-            assert encode(answer(followed, {"metric": "loss", "trial": trial})), panel
-    assert ask(run, "trial", trial="abc_00000")["curves"][0]["y"] == [None, 0]
+            assert encode(PANELS[panel](followed, {"metric": "loss", "trial": trial})), panel
+    assert ask(run, "curve", trial="abc_00000", metric="loss")["y"] == [None, 0]
 
 
 def test_a_metric_that_begins_as_text_is_still_plotted(tmp_path):
@@ -118,3 +129,84 @@ def test_a_report_holds_no_output_that_it_was_told_to_leave_out_or_that_lies_els
     whole, without = (report_html(FollowedRun(run.view.storage), logs) for logs in (True, False))
     assert "last-words" in whole and "private-words" not in whole
     assert "last-words" not in without and "exited with status 3" in without
+
+
+ODD_TEXTS = [
+    "2",
+    "True",
+    "a b",
+    "it's",
+    '"',
+    "$(touch x)",
+    "`x`; x",
+    "\\",
+    "two\nlines",
+    "\x1b[2J\u202e",
+    "é😀",
+    "",
+    "-x",
+]
+
+
+def test_values_that_differ_have_cells_that_differ():
+    values = [
+        1,
+        1.0,
+        True,
+        "1",
+        "1.0",
+        None,
+        "None",
+        0.99995,
+        2**53 + 1,
+        2**53 + 2,
+        [1],
+        (1,),
+        "[1]",
+        *ODD_TEXTS,
+    ]
+    assert len({str(cell(value)) for value in values}) == len(values)
+    assert [json.loads(cell(text)) for text in ODD_TEXTS] == ODD_TEXTS
+
+
+def test_a_copied_config_and_command_give_back_the_same_values(tmp_path):
+    config = {f"k{number}": text for number, text in enumerate(ODD_TEXTS)}
+    config |= {"-n": 1e-7, "model": {"sizes": [1, 2.0], "on": True, "off": None}, "big": 2**70}
+    run = ScriptedRun(tmp_path / "my run's")
+    job = run.start(run.submit(config))
+    trial = ask(run, "trial", trial=job.id)
+    run.close()
+
+    def words_of(line):
+        script = f"trialhead() {{ printf '%s\\0' \"$@\"; }}; {line}"
+        return subprocess.check_output(["bash", "-c", script], cwd=tmp_path).decode().split("\0")[:-1]
+
+    assert repr(eval(trial["python"])) == repr(json.loads(trial["json"])) == repr(config)
+    assert words_of(trial["commands"]["stop"]) == ["stop", str(tmp_path / "my run's"), job.id]
+    _, _, options_end, *pairs = words_of(trial["commands"]["add"])
+    assert (options_end, repr(_parsed(pairs))) == ("--", repr(config))
+    assert ask(run, "trial", trial=job.id)["commands"] == {"rerun": None}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_only_values_that_would_flatten_the_rest_are_left_off_a_chart(seed):
+    rng = random.Random(seed)
+    ordinary = [rng.lognormvariate(0, 1) * rng.choice([1, 1, -1]) * 10**seed for _ in range(40)]
+    assert readable_range(ordinary) is None
+    for diverged in (1, 10, 35):
+        low, high = readable_range(ordinary + [rng.choice([6e19, -1e12]) for _ in range(diverged)])
+        assert {low, high} <= set(ordinary) and sum(low <= it <= high for it in ordinary) >= 39
+
+
+def test_paging_back_through_a_log_gives_every_line_once(tmp_path):
+    run, lines = ScriptedRun(tmp_path), [f"line {number}" + "." * (number % 300) for number in range(3000)]
+    job = run.trial({})
+    run.close()
+    whole = "".join(f"{line}\n" for line in lines).encode()
+    run.view.storage.write(log_path(job.id, 0) + EARLIER_PART, whole[:300_001])
+    run.view.storage.write(log_path(job.id, 0), whole[300_001:])
+    read, before = [], len(whole)
+    while before:
+        page = ask(run, "log", trial=job.id, before=before)
+        read, before = page["lines"] + read, page["offsets"][0]
+    assert read == lines

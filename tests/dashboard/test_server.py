@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,6 +33,10 @@ def finished_run(where, trials=2):
 
 def states(answer):
     return {row["id"]: row["state"] for row in answer["rows"]}
+
+
+def outcome_is(outcome):
+    return lambda head: head["outcome"] == outcome
 
 
 def test_the_command_serves_on_loopback_until_it_is_interrupted(tmp_path):
@@ -102,7 +107,7 @@ def test_it_changes_nothing(serve, tmp_path):
 
     finished_run(tmp_path)
     before, client = snapshot(), serve(tmp_path)
-    for panel in PANELS:
+    for panel in PANELS.keys() - {"front"}:
         client.ask(panel, trial="abc_00000", metric="loss")
     for method in ("POST", "PUT", "DELETE", "PATCH"):
         assert client.request("/api/head", method).status == 501
@@ -127,6 +132,8 @@ def test_nothing_outside_its_runs_is_served(serve, tmp_path):
         "/run/_trialhead/journal/00000001.log",
         "/api/head?run=../beside",
         f"/api/head?run={tmp_path}/beside",
+        "/api/head?run=../sweep-1",
+        "/api/compare?count=2&run0=run&run1=../beside",
         "/api/head",
         f"/api/log?run=run&trial={linked.id}",
         "/api/log?run=run&trial=../../../../private",
@@ -147,11 +154,12 @@ def test_a_poll_decodes_and_sends_only_what_is_new(serve, tmp_path, monkeypatch)
     decoded, decode = [], codec.decode
     monkeypatch.setattr(codec, "decode", lambda record: decoded.append(record) or decode(record))
     job = run.trial({"x": -1}, {"loss": -1})
-    second = client.ask("trials", epoch=first["epoch"], revision=first["revision"])
+    second = client.until(lambda it: it["rows"], "trials", epoch=first["epoch"], revision=first["revision"])
     assert (states(second), second["whole"], len(decoded)) == ({job.id: "finished"}, False, 6)
     assert client.ask("head")["best"]["id"] == job.id
 
     run.close()
+    client.until(outcome_is("finished"), "head")
     tag = client.request("/api/head").headers["ETag"]
     assert client.request("/api/head", If_None_Match=tag).status == 304
 
@@ -163,8 +171,9 @@ def test_it_follows_a_kill_a_restore_and_a_new_run_under_the_same_name(serve, tm
     assert (client.ask("head")["outcome"], states(client.ask("trials"))) == ("running", {job.id: "running"})
 
     run.close(outcome=None)
+    client.until(outcome_is("interrupted"), "head")
     killed = client.ask("trials")
-    assert (client.ask("head")["outcome"], states(killed)) == ("interrupted", {job.id: "waiting"})
+    assert states(killed) == {job.id: "waiting"}
     assert "interrupted" in [it["code"] for it in client.ask("findings")["findings"]]
 
     run._journal = JournalWriter(run.view.storage)
@@ -172,12 +181,13 @@ def test_it_follows_a_kill_a_restore_and_a_new_run_under_the_same_name(serve, tm
     run.fail(job, failure_of(ValueError("lost")), retry=True)
     run.start_driver()
     run.finish(run.start(job))
+    client.until(outcome_is("running"), "head")
     restored = client.ask("trials", epoch=killed["epoch"], revision=killed["revision"])
-    assert (client.ask("head")["outcome"], states(restored)) == ("running", {job.id: "finished"})
+    assert states(restored) == {job.id: "finished"}
     run.close()
 
     shutil.rmtree(tmp_path / "run")
-    assert client.request("/api/head").status == 404
+    wait_until(lambda: client.request("/api/head").status == 404)
     finished_run(tmp_path / "run", trials=3)
     assert client.ask("head")["counts"] == {"finished": 3}
 
@@ -191,19 +201,33 @@ def test_a_folder_lists_new_runs_and_says_which_are_damaged(serve, tmp_path):
     finished_run(tmp_path / "second & last")
     journal = tmp_path / "second & last" / segment_path(1)
     journal.write_bytes(journal.read_bytes().replace(b'"loss":1.5', b'"loss":7.5'))
-    assert [it["outcome"] for it in client.ask("runs")["runs"]] == ["finished", "damaged"]
+    listed = client.until(lambda it: len(it["runs"]) == 2 and "outcome" in it["runs"][1], "runs")
+    assert [it["outcome"] for it in listed["runs"]] == ["finished", "damaged"]
     head = client.ask("head", run="second & last")
     assert head["counts"]["finished"] == 1 and "checksum" in head["unreadable"][0]
 
 
-def test_a_checkpoint_that_vanishes_from_a_finished_run_is_noticed(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(answers, "KEEP_S", 0)
+def test_a_checkpoint_that_vanishes_from_a_finished_run_is_noticed(serve, tmp_path):
     run, client = finished_run(tmp_path), serve(tmp_path)
     assert client.ask("checkpoints")["counts"] == {"present": 2}
     shutil.rmtree(tmp_path / run.state.checkpoints[0].path)
-    worst = client.ask("checkpoints")["rows"][0]
+    worst = client.until(lambda it: "missing" in it["counts"], "checkpoints")["rows"][0]
     assert worst["state"] == "missing" and "trialhead did not delete it" in worst["reason"]
     assert client.ask("findings")["findings"][0]["code"] == "checkpoint-missing"
+
+
+def test_an_answer_during_which_the_server_stood_still_is_not_reused(tmp_path, monkeypatch):
+    run, clock = ScriptedRun(tmp_path), [0.0]
+
+    def stalling(*_):
+        clock[0] += 44
+        return {"at": clock[0]}
+
+    monkeypatch.setattr(answers, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=float))
+    monkeypatch.setitem(PANELS, "head", stalling)
+    asked = answers.Answers(open_storage(tmp_path))
+    assert asked.get("head", {}) != asked.get("head", {})
+    run.close()
 
 
 def test_runs_in_a_bucket(serve, bucket, command, tmp_path):
@@ -217,9 +241,14 @@ def test_runs_in_a_bucket(serve, bucket, command, tmp_path):
 
     run.trial({"x": 2}, {"loss": 0.5})
     run.close()
-    head = client.ask("head", run="run")
+    head = client.until(outcome_is("finished"), "head", run="run")
     assert (head["outcome"], head["best"]["value"]) == ("finished", 0.5)
-    assert client.ask("log", run="run", trial=job.id, bytes=9) == {"lines": ["third"], "left_out": 10}
+    for query, lines in (
+        ({"bytes": 9}, ["third"]),
+        ({"find": "SEC"}, ["second"]),
+        ({"before": 6}, ["first"]),
+    ):
+        assert client.ask("log", run="run", trial=job.id, **query)["lines"] == lines
     assert client.ask("checkpoints", run="run")["counts"] == {"present": 1}
     assert command("report", f"{bucket.uri}/run", "-o", tmp_path / "report.html")[0] == 0
     assert '["first","second","third"]' in (tmp_path / "report.html").read_text()

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from trialhead._dashboard.answers import Answers
 from trialhead._dashboard.panels import NotFoundError
+from trialhead._dashboard.panels.common import number_in
 from trialhead._history.reader import locate_sweep
 from trialhead._journal import is_run, read_journal
 from trialhead._journal.lease import latest_claim
@@ -17,8 +20,10 @@ from trialhead._model.errors import TrialheadError
 from trialhead._storage import Storage, map_in_threads
 
 MAX_OPEN = 16
+MAX_RUNS = 8  # In one comparison.
 LIST_EVERY_S = 5.0
 SUMMARY_BUDGET_S = 1.0  # The runs that are left over are read at the next request.
+_SWEEP = re.compile(r"(?:([^/]+)/)?(sweep-[0-9]{1,9})")
 
 
 class Catalog:
@@ -52,14 +57,30 @@ class Catalog:
         return False
 
     def answers(self, name: str) -> Answers:
-        if name not in self.names():
+        """`NAME/sweep-1` is the first of the sweeps that ran under a name."""
+        sweep = _SWEEP.fullmatch(name)
+        if name in self.names():
+            folder = self.root.child(name)
+        elif sweep and (sweep[1] or "") in self.names():
+            folder = locate_sweep(self.root.child(sweep[1] or ""))[0].child(sweep[2])
+        else:
             raise NotFoundError(f"There is no run {name!r} here.")
         with self._lock:
             known = self._open.pop(name, None)  # So that it moves to the end.
-            self._open[name] = known or Answers(self.root.child(name))
+            self._open[name] = known or Answers(folder)
             if len(self._open) > MAX_OPEN:
                 del self._open[next(iter(self._open))]
             return self._open[name]
+
+    def compare(self, query: Mapping[str, str]) -> bytes:
+        """The runs are named by `run0`, `run1` and so on."""
+        names = [
+            query.get(f"run{place}", "") for place in range(int(number_in(query, "count", 0)))[:MAX_RUNS]
+        ]
+        if len(set(names)) < max(2, len(names)):
+            raise NotFoundError(f"A comparison needs 2 to {MAX_RUNS} different runs.")
+        first, *others = map(self.answers, names)
+        return first.compare(others)
 
     def listing(self) -> dict[str, Any]:
         if self.is_single:

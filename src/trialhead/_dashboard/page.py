@@ -33,10 +33,13 @@ def assets() -> dict[str, bytes]:
     }
 
 
-def served_page() -> str:
+def served_page(is_single: bool) -> str:
     links = "".join(f'<link rel="stylesheet" href="static/{name}">' for name in _named(".css"))
-    scripts = [(f' src="static/{_PLOTLY}"', "")]
-    return _page("trialhead", "'self'", "'self'", links, scripts, {"th/": "./static/"})
+    # Without these, the browser would learn of the modules one level at a time.
+    modules = (name for name in _named(".js") if name != _PLOTLY)
+    links += "".join(f'<link rel="modulepreload" href="static/{name}">' for name in modules)
+    scripts = [(f' async id="plotly" src="static/{_PLOTLY}"', "")]
+    return _page("trialhead", "'self'", "'self'", links, scripts, {"th/": "./static/"}, is_single)
 
 
 def standalone_page(title: str, answers: dict[str, Any]) -> str:
@@ -47,7 +50,7 @@ def standalone_page(title: str, answers: dict[str, Any]) -> str:
         (' type="application/json" id="answers"', _script_json(answers)),
     ]
     modules = {f"th/{name}": _data_url(files[name]) for name in _named(".js") if name != _PLOTLY}
-    return _page(title, "data:", "'none'", style, scripts, modules)
+    return _page(title, "data:", "'none'", style, scripts, modules, True)
 
 
 def _named(suffix: str) -> list[str]:
@@ -70,6 +73,7 @@ def _page(
     styles: str,
     scripts: list[tuple[str, str]],
     modules: dict[str, str],
+    is_single: bool,
 ) -> str:
     nonce = secrets.token_urlsafe(16)
     # Plotly sets styles inline. The browser refuses every request to another site.
@@ -77,11 +81,8 @@ def _page(
         f"default-src 'none'; script-src 'nonce-{nonce}' {source}; style-src 'unsafe-inline' {source}; "
         f"img-src data:; connect-src {connect}; base-uri 'none'; form-action 'none'"
     )
-    scripts = [
-        (' type="importmap"', _script_json({"imports": modules})),
-        *scripts,
-        (' type="module"', 'import "th/app.js";'),
-    ]
+    import_map = f'<script nonce="{nonce}" type="importmap">{_script_json({"imports": modules})}</script>'
+    scripts = [*scripts, (' type="module"', 'import "th/app.js";')]
     tags = "\n".join(f'<script nonce="{nonce}"{attributes}>{text}</script>' for attributes, text in scripts)
     return f"""<!doctype html>
 <html lang="en">
@@ -91,9 +92,10 @@ def _page(
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <title>{escape(title)}</title>
 <link rel="icon" href="{_ICON}">
+{import_map}
 {styles}
 </head>
-<body>
+<body aria-busy="true"{" data-single" * is_single}>
 <noscript>This page needs JavaScript.</noscript>
 {tags}
 </body>

@@ -100,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _route(self, path: str, query: dict[str, str]) -> None:
         area, _, name = path.removeprefix("/").partition("/")
         if path == "/":
-            self._send(HTTPStatus.OK, "text/html", page.served_page().encode())
+            self._send(HTTPStatus.OK, "text/html", page.served_page(self.server.catalog.is_single).encode())
         elif area == "static" and name in page.assets():
             self._send_if_new("text/css" if name.endswith(".css") else "text/javascript", page.assets()[name])
         elif area == "api":
@@ -113,6 +113,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if panel == "runs":
                 body = encode(catalog.listing())
+            elif panel == "compare":
+                body = catalog.compare(query)
             else:
                 body = catalog.answers(query.pop("run", "")).get(panel, query)
         except (NotFoundError, NotARunError) as error:

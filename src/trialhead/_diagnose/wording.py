@@ -11,6 +11,7 @@ from trialhead._diagnose.trials import chosen, count_started
 from trialhead._history.history import History
 from trialhead._model.resources import Resources
 from trialhead._model.units import count_of, format_number, listing
+from trialhead._model.values import flatten
 
 MAX_NAMED = 3
 
@@ -50,7 +51,8 @@ def name(run: History, job: Job) -> str:
 
 
 def name_and_config(run: History, job: Job) -> str:
-    pairs = [f"{clip(str(key), 40)}={value(item)}" for key, item in chosen(run, job).items()]
+    config = flatten(chosen(run, job), run.spec.delimiter)
+    pairs = [f"{clip(str(key), 40)}={value(item)}" for key, item in config.items()]
     shown = ", ".join(pairs[:4] + ["..."] * (len(pairs) > 4))
     return name(run, job) + (f" ({shown})" if shown and run.kind == "tune" else "")
 

@@ -41,8 +41,8 @@ def open_run(
 class RunReader:
     """Folds a journal into `run`.
 
-    `observe` is shown every event after it is applied. Such a reader goes over the whole run again and again,
-    so it starts at the first event and keeps everything in memory.
+    `observe` is shown each event after it is applied, but for those that a snapshot stands in for. Such a
+    reader goes over the whole run again and again, so it pages nothing out.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class RunReader:
         objects = Objects(storage, self._journal.secrets, trusted=trust, reveals=False)
         self.run = History(RunState(only_sweep=sweep), storage, objects)
         self.assumed_killed = False  # `run` has events that the journal lacks, so it can't be read on.
-        if storage.local_root is not None and observe is None:
+        if storage.local_root is not None:
             snapshot.load(self.run, storage.local_root, self._journal)
 
     def read_on(self, alive: bool | None = None) -> History:

@@ -1,4 +1,4 @@
-"""A swept command's line for one trial, ready to paste into a shell."""
+"""Command lines about one trial, ready to paste into a shell."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import re
 import shlex
 
 from trialhead._core.state import Job
+from trialhead._diagnose.trials import chosen
 from trialhead._history.history import History
 from trialhead._model import command_line as line
+from trialhead._model.values import opaque_leaves
+from trialhead._present.literals import literal
 from trialhead._present.text import printable
 
 # Marks in a word, which become shell syntax. No argument can hold a NUL.
@@ -44,10 +47,37 @@ def command_of(run: History, job: Job) -> str | None:
         return None
 
 
+def steering_commands(run: History, job: Job) -> dict[str, str]:
+    """By their verb, those that would stop the job, and run its config again. None but for a live run."""
+    if run.outcome != "running":
+        return {}
+    if run.kind == "train":
+        return {"stop": shell_line("trialhead", "stop", run.address)}
+    stop = {"stop": shell_line("trialhead", "stop", run.address, job.id)} if not job.ended else {}
+    # What the command can't be told, such as an object or a secret, is drawn from the space.
+    pairs = [
+        f"{key}={literal(value)}"
+        for key, value in chosen(run, job).items()
+        if "=" not in str(key) and not any(opaque_leaves(value))
+    ]
+    options_end = ["--"] * any(it.startswith("-") for it in pairs)
+    return stop | (
+        {"add": shell_line("trialhead", "add", run.address, *options_end, *pairs)} if pairs else {}
+    )
+
+
+def shell_line(*words: str) -> str:
+    return " ".join(map(_as_text, words))
+
+
 def _quoted(word: str) -> str:
     if match := re.search(r"\0(\$\(mktemp -d\)|\$\{\w+\})\0|\\u0000(\$\(mktemp -d\))\\u0000", word):
         before, after = word[: match.start()], word[match.end() :]
         return f'{before and _quoted(before)}"{match[1] or match[2]}"{after and _quoted(after)}'
+    return _as_text(word)
+
+
+def _as_text(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     escaped = printable(word.replace("\\", "\\\\").replace("'", "\\'"))

@@ -14,6 +14,7 @@ from trialhead._dashboard.panels import (
     checkpoints,
     episodes,
     gpus,
+    leaders,
     log,
     memory,
     overview,
@@ -31,9 +32,11 @@ _PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
     "head": overview.head,
     "findings": overview.findings,
     "overview": overview.overview,
+    "front": leaders.front,
     "curves": plots.curves,
     "trials": trials.trials,
     "trial": trials.trial,
+    "curve": plots.curve,
     "parameters": plots.parameters,
     "memory": memory.memory,
     "gpus": gpus.gpus,
@@ -42,6 +45,7 @@ _PANELS: dict[str, Callable[[FollowedRun, Query], dict[str, Any]]] = {
     "checkpoints": checkpoints.checkpoints,
     "log": log.log,
     "episodes": episodes.episodes,
+    "saved_episodes": episodes.saved_episodes,
 }
 
 

@@ -6,10 +6,12 @@ from collections import Counter
 from typing import Any
 
 from trialhead._dashboard.follow import FollowedRun
-from trialhead._dashboard.panels.common import Query, cell
+from trialhead._dashboard.panels.common import Query
 from trialhead._history.ledger import LedgerEntry, check_checkpoints
 from trialhead._model.values import lookup
+from trialhead._present.literals import cell
 from trialhead._present.plots.common import identity
+from trialhead._present.rerun import shell_line
 from trialhead._present.text import one_line
 from trialhead._present.timeline import began_at
 
@@ -27,6 +29,8 @@ def checkpoints(run: FollowedRun, query: Query) -> dict[str, Any]:
         "stored": sum(entry.checkpoint.size for entry in entries if entry.state == "present"),
         "metric": metric,
         "total": len(entries),
+        "folder": one_line(run.storage.uri),
+        "verify": shell_line("trialhead", "checkpoints", run.view.address, "--verify"),
         "rows": [_row(run, entry, metric) for entry in listed],
     }
 

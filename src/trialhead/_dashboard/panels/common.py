@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._diagnose.trials import thinned
 from trialhead._model.errors import TrialheadError
-from trialhead._present.plots.common import sample_of
-from trialhead._present.text import format_value
+from trialhead._model.events import Event
+from trialhead._model.values import Values
+from trialhead._present.literals import Cell, cell
+from trialhead._present.plots.common import identity, sample_of
+from trialhead._present.text import one_line
 
 Query = Mapping[str, str]
 _T = TypeVar("_T")
-_LARGEST_EXACT = 2**53
+_Sample = TypeVar("_Sample", bound=Event)
 
 
 class NotFoundError(TrialheadError):
@@ -38,13 +43,19 @@ def number_in(query: Query, key: str, default: float) -> float:
     return number
 
 
-def cell(value: Any, width: int = 80) -> float | str:
-    """A number that the page can sort by, or else text."""
-    if type(value) is int and abs(value) <= _LARGEST_EXACT:
-        return value
-    if type(value) is float and math.isfinite(value):
-        return value
-    return format_value(value, width)
+def cells(values: Values, limit: int, width: int = 300) -> dict[str, Cell]:
+    return {one_line(str(key)): cell(value, width) for key, value in islice(values.items(), limit)}
+
+
+def by_attempt(job: Job, samples: Sequence[_Sample], limit: int) -> list[list[Sequence[_Sample]]]:
+    """For each attempt that has any, its samples in stretches. There are about `limit` of those in all."""
+    starts, step = [it.started_at for it in job.attempts], -(-len(samples) // limit)
+    attempts = (list(its) for _, its in groupby(samples, lambda it: bisect_left(starts, it.t)))
+    return [[its[start : start + step] for start in range(0, len(its), step)] for its in attempts]
+
+
+def linked(jobs: Sequence[Job], limit: int) -> dict[str, Any]:
+    return {"trials": list(map(identity, jobs[:limit])), "more_trials": max(0, len(jobs) - limit)}
 
 
 def ends_kept(items: Sequence[_T], limit: int) -> Sequence[_T]:

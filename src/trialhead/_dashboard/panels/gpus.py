@@ -7,7 +7,7 @@ from typing import Any
 from trialhead._core.gpu_use import mean_busy, use_of
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
-from trialhead._dashboard.panels.common import Query, notable_jobs
+from trialhead._dashboard.panels.common import Query, by_attempt, notable_jobs
 from trialhead._model.gpu_errors import ran_out_of_gpu_memory
 from trialhead._model.resources import total
 from trialhead._present.plots.common import identity
@@ -25,14 +25,18 @@ def gpus(run: FollowedRun, query: Query) -> dict[str, Any]:
 
 
 def _of_job(job: Job, zero: float) -> dict[str, Any]:
-    step = -(-len(job.gpu) // MAX_SAMPLES)
-    stretches = [job.gpu[start : start + step] for start in range(0, len(job.gpu), step)]
     return {
         **identity(job),
         **use_of(job.gpu)._asdict(),
         "request": total(job.request.bundles).get("GPU", 0),
-        "ran_out": any(it.failure and ran_out_of_gpu_memory(it.failure) for it in job.attempts),
-        "t": [round(stretch[-1].t - zero, 3) for stretch in stretches],
-        "memories": [use_of(stretch).peak for stretch in stretches],
-        "utilisations": [mean_busy(stretch) for stretch in stretches],
+        "ran_out": bool(job.failure and ran_out_of_gpu_memory(job.failure)),
+        "times_out": sum(bool(it.failure and ran_out_of_gpu_memory(it.failure)) for it in job.attempts),
+        "attempts": [
+            {
+                "t": [round(stretch[-1].t - zero, 3) for stretch in stretches],
+                "memory": [use_of(stretch).peak for stretch in stretches],
+                "busy": [mean_busy(stretch) for stretch in stretches],
+            }
+            for stretches in by_attempt(job, job.gpu, MAX_SAMPLES)
+        ],
     }

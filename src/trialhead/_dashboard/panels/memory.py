@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections import Counter
 from typing import Any
 
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
-from trialhead._dashboard.panels.common import Query
+from trialhead._dashboard.panels.common import Query, by_attempt
 from trialhead._history.history import History
 from trialhead._model import events as ev
-from trialhead._model.resources import ProcessMemory, total
+from trialhead._model.resources import total
 from trialhead._present.plots.common import identity
-from trialhead._present.text import one_line
+from trialhead._present.text import shortened
 from trialhead._present.timeline import began_at
 
 MAX_TRIALS = 60
@@ -23,64 +23,70 @@ MAX_SAMPLES = 200
 
 def memory(run: FollowedRun, query: Query) -> dict[str, Any]:
     view = run.view
-    measured = [job for job in view.all_jobs if job.peak_memory]
-    largest = heapq.nlargest(MAX_TRIALS, measured, key=lambda job: job.peak_memory)
+    measured = view.all_jobs.where("peak_memory")
     limits = [node.resources.get("memory", 0) for node in view.state.nodes]
     return {
         "limit": max(limits, default=0) or None,
         "measured": len(measured),
-        "total": view.state.jobs_made,
-        "trials": [_of_job(view, job) for job in largest],
-        "processes": by_process(view, largest[0]) if largest else None,
+        "trials": [_of_job(view, job) for job in measured.sorted_by("peak_memory", True)[:MAX_TRIALS]],
     }
 
 
 def _of_job(view: History, job: Job) -> dict[str, Any]:
-    samples, zero = _samples(job), began_at(view)
-    fullest = max(job.memory, key=lambda sample: sample.size, default=None)
-    ranks = _ranks_by_pid(view, job)
     return {
         **identity(job),
         "peak": job.peak_memory,
         "request": total(job.request.bundles).get("memory"),
-        "killed": any(it.failure and it.failure.cause == "memory" for it in job.attempts),
-        "t": [round(sample.t - zero, 3) for sample in samples],
-        "size": [sample.size for sample in samples],
-        "processes": [(_name(it, ranks), it.size) for it in fullest.largest] if fullest else [],
+        "ran_out": bool(job.failure and job.failure.cause == "memory"),
+        "times_out": sum(bool(it.failure and it.failure.cause == "memory") for it in job.attempts),
+        **by_process(view, job),
     }
 
 
 def by_process(view: History, job: Job) -> dict[str, Any]:
-    """Each sample names only its largest processes. What the others hold comes last."""
-    samples, ranks = _samples(job), _ranks_by_pid(view, job)
-    sizes: dict[str, list[int]] = {}
-    for place, sample in enumerate(samples):
-        for process in sample.largest:
-            sizes.setdefault(_name(process, ranks), [0] * len(samples))[place] += process.size
-    kept = heapq.nlargest(MAX_PROCESSES, sizes, key=lambda name: max(sizes[name]))
-    series = [
-        (name, sizes[name]) for name in sorted(kept, key=lambda name: (name not in ranks.values(), name))
+    """Each sample names only its largest processes. What the others hold comes last.
+
+    Each of `attempts` has a list of sizes for each of `processes`, which are names with their colours.
+    """
+    samples = [sample for sample in job.memory if sample.size]  # A process that has just ended reads 0.
+    attempts = [
+        [max(stretch, key=lambda sample: sample.size) for stretch in stretches]
+        for stretches in by_attempt(job, samples, MAX_SAMPLES)
     ]
-    rest = [max(0, it.size - sum(each[place] for _, each in series)) for place, it in enumerate(samples)]
+    sizes = {sample.t: _sizes(view, job, sample) for its in attempts for sample in its}
+    peaks: Counter[tuple[float, str]] = Counter()
+    for each in sizes.values():
+        peaks |= each
+    kept = sorted(heapq.nlargest(MAX_PROCESSES, peaks, key=peaks.__getitem__))
+
+    def split(sample: ev.MemorySampled) -> list[int]:
+        named = [sizes[sample.t][process] for process in kept]
+        return [*named, max(0, sample.size - sum(named))]
+
     return {
-        "label": identity(job)["label"],
-        "t": [round(sample.t - began_at(view), 3) for sample in samples],
-        "series": series + [("other processes", rest)] * any(rest),
+        "processes": [
+            *((name, f"series-{place}") for place, (_, name) in enumerate(kept)),
+            ("other processes", "stopped"),
+        ],
+        "attempts": [
+            {
+                "t": [round(sample.t - began_at(view), 3) for sample in its],
+                "size": [sample.size for sample in its],
+                "sizes": list(zip(*map(split, its), strict=True)),
+            }
+            for its in attempts
+        ],
     }
 
 
-def _samples(job: Job) -> Sequence[ev.MemorySampled]:
-    """The largest of each stretch."""
-    samples = [sample for sample in job.memory if sample.size]  # A process that has just ended reads 0.
-    step = -(-len(samples) // MAX_SAMPLES) or 1
-    stretches = (samples[start : start + step] for start in range(0, len(samples), step))
-    return [max(stretch, key=lambda sample: sample.size) for stretch in stretches]
-
-
-def _ranks_by_pid(view: History, job: Job) -> dict[int, str]:
-    workers = (worker for attempt in job.attempts for worker in attempt.workers.values())
-    return {it.pid: f"rank {it.rank}" if view.kind == "train" else "the trial's process" for it in workers}
-
-
-def _name(process: ProcessMemory, ranks: dict[int, str]) -> str:
-    return ranks.get(process.pid) or f"{one_line(process.name, 40)} (pid {process.pid})"
+def _sizes(view: History, job: Job, sample: ev.MemorySampled) -> Counter[tuple[float, str]]:
+    """By each process's rank and name. Those that are no rank sort last."""
+    workers = next((it.workers for it in reversed(job.attempts) if it.started_at < sample.t), {})
+    ranks = {worker.pid: worker.rank for worker in workers.values()}
+    sizes: Counter[tuple[float, str]] = Counter()
+    for it in sample.largest:
+        if (rank := ranks.get(it.pid)) is None:
+            sizes[float("inf"), f"{shortened(it.name, 40)} (pid {it.pid})"] += it.size
+        else:
+            sizes[rank, f"rank {rank}" if view.kind == "train" else "the trial's process"] += it.size
+    return sizes

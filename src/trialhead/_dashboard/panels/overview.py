@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
-from trialhead._dashboard.panels.common import Query, cell
+from trialhead._dashboard.panels.common import Query, linked
+from trialhead._dashboard.panels.leaders import confirmed
+from trialhead._diagnose import Finding
 from trialhead._diagnose.trials import search_facts
 from trialhead._model.resources import describe, total
-from trialhead._present.plots.common import finite, identity
+from trialhead._present.literals import cell
+from trialhead._present.plots.common import identity
 from trialhead._present.plots.progress import history
-from trialhead._present.rerun import command_of
-from trialhead._present.tables import chosen_values, count_states, label_of, reported_values
+from trialhead._present.tables import count_states
 from trialhead._present.text import one_line, printable
 from trialhead._present.why import verdict, why
 
 MAX_LINKED_TRIALS = 6
-MAX_VALUES = 12
-_RERUN = "Rerun the best"
 
 
 def head(run: FollowedRun, query: Query) -> dict[str, Any]:
     """What every view needs."""
     view, best, objective = run.view, run.board.best(), run.state.spec.objective
     first = next(iter(view.all_jobs), None)
+    winner = view.state.confirmation and view.state.confirmation.winner
     trainer = first if view.kind == "train" else None
     return {
         "name": one_line(run.view.name),
@@ -33,13 +35,18 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "began_at": view.state.created.t if view.state.created else None,
         "elapsed_s": view.state.elapsed_s(run.now()),
         "counts": count_states(run.view.jobs()),
+        "sweeps": [{"id": it.run_id, "began_at": it.t} for it in view.state.sweeps],
+        "sweep": view.state.only_sweep,
         "planned": view.spec.planned_jobs,
         "objective": objective and {"metric": objective.metric, "mode": objective.mode},
+        "objectives": [{"metric": it.metric, "mode": it.mode} for it in run.objectives],
+        "front": [job.id for job in run.board.front()],
+        "confirmed": winner and {"n": winner.n, "low": winner.low, "high": winner.high},
         "best": best and _ranked(run, best),
         "failed_but_better": (failed := run.board.failed_but_better()) and _ranked(run, failed),
         "metrics": run.metric_names(),
         "first_trial": first and first.id,
-        "with_episodes": list(run.with_episodes)[:100],
+        "with_episodes": list(run.metrics.with_episodes)[:100],
         "has_gpus": any(node.resources.get("GPU") for node in view.state.nodes),
         "workers": len(trainer.attempts[-1].slots) if trainer and trainer.attempts else 0,
         "reports": trainer.last_row.report.iteration if trainer and trainer.row_count else 0,
@@ -50,41 +57,46 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
 def _ranked(run: FollowedRun, job: Job) -> dict[str, Any]:
     objective, standing = run.state.spec.objective, run.board.standing_of(job)
     assert objective and standing
-    return {**identity(job), "value": finite(objective.signed(standing.mean)), "repeats": standing.repeats}
+    return {**identity(job), "value": cell(objective.signed(standing.mean) + 0), "repeats": standing.repeats}
 
 
 def findings(run: FollowedRun, query: Query) -> dict[str, Any]:
-    found, jobs = why(run.view), run.view.every_job if run.state.kind == "tune" else {}
+    """With `key`, the ids of all the trials that this finding is about."""
+    found, index_of = why(run.view), run.view.catalog.index_of if run.state.kind == "tune" else {}
+    if "key" in query:
+        return {"ids": [job for it in found if _key_of(it) == query["key"] for job in it.trials]}
     return {
         "verdict": verdict(found),
         "findings": [
             {
-                "key": f"{it.code}/{it.topic}",
+                "key": _key_of(it),
                 "code": one_line(it.code),
                 "severity": it.severity,
                 "summary": one_line(it.summary),
                 "evidence": [printable(text) for text in it.evidence],
                 "fix": printable(it.fix),
-                "trials": [identity(jobs[job]) for job in it.trials[:MAX_LINKED_TRIALS] if job in jobs],
-                "more_trials": max(0, len(it.trials) - MAX_LINKED_TRIALS),
+                **linked(
+                    run.view.all_jobs.at(index_of[job] for job in it.trials if job in index_of),
+                    MAX_LINKED_TRIALS,
+                ),
             }
             for it in found
         ],
     }
 
 
+def _key_of(finding: Finding) -> str:
+    """Short enough for a link, and the same while the finding's numbers move."""
+    return f"{finding.code}-{zlib.crc32(finding.topic.encode(errors='replace')):x}"
+
+
 def overview(run: FollowedRun, query: Query) -> dict[str, Any]:
     view = run.view
-    shown = run.board.best() if view.kind == "tune" else next(iter(view.all_jobs), None)
-    config = chosen_values(view, shown) if shown else {}
-    latest = reported_values(view, shown.last_row) if shown and shown.row_count else {}
-    numbers = [(key, value) for key, value in latest.items() if isinstance(value, (int, float))]
     return {
-        "config": [(one_line(str(key)), cell(value)) for key, value in list(config.items())[:MAX_VALUES]],
-        "latest": [(one_line(str(key)), cell(value)) for key, value in numbers[:MAX_VALUES]],
         "checkpoints": len(list(view.catalog.checkpoints_in("present"))),
-        "restarts": sum(max(0, len(job.attempts) - 1) for job in view.all_jobs),
+        "restarts": sum(max(0, attempts - 1) for attempts in view.all_jobs.values("attempts")),
         "progress": history(view, view.spec.objective) if view.kind == "tune" else None,
+        "confirmed": confirmed(run),
         "about": _about(run),
     }
 
@@ -92,20 +104,13 @@ def overview(run: FollowedRun, query: Query) -> dict[str, Any]:
 def _about(run: FollowedRun) -> list[tuple[str, str]]:
     view, search = run.view, search_facts(run.view)
     started = view.drivers[-1].started if view.drivers else None
-    linked = [f"{label_of(job)}: {uri}" for job in view.all_jobs for uri in job.linked_runs]
     facts = {
         "Code": started and started.code_name,
-        _RERUN: (best := run.board.best()) and command_of(view, best),
         "Searcher": search.get("searcher"),
         "Scheduler": search.get("scheduler"),
         "Engine": started and f"{started.engine}: {describe(total(it.resources for it in view.state.nodes))}",
         "Stored at": run.view.address,
         "Started by": view.state.created and view.state.created.parent_run,
-        "Inner runs": linked and f"{len(linked):,}, each listed with its trial",
         "Stopped": run.view.outcome in ("interrupted", "failed") and run.view.stop_reason,
     }
-    return [
-        (label, one_line(str(value), None if label == _RERUN else 400))
-        for label, value in facts.items()
-        if value
-    ]
+    return [(label, one_line(str(value), 2000)) for label, value in facts.items() if value]

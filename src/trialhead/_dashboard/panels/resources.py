@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from trialhead._core.admission import holders_of, wait_of
 from trialhead._core.state import Job
 from trialhead._dashboard.follow import FollowedRun
-from trialhead._dashboard.panels.common import Query
+from trialhead._dashboard.panels.common import Query, linked
 from trialhead._model.resources import describe, total
 from trialhead._present.plots.common import identity
 from trialhead._present.text import one_line
@@ -27,23 +28,18 @@ def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
     view, now = run.view, run.now()
     zero = began_at(view)
     held: dict[str, list[_Period]] = defaultdict(list)
+    waits: list[_Period] = []
     for job in view.all_jobs:
+        waits += ((it.start - zero, it.end - zero, 1.0) for it in waits_of(job, now))
         for attempt in job.attempts:
             for name, amount in total(slot.resources for slot in attempt.slots).items():
                 if amount:
                     held[name].append((attempt.started_at - zero, (attempt.ended_at or now) - zero, amount))
-    waits = [(it.start - zero, it.end - zero, 1.0) for job in view.all_jobs for it in waits_of(job, now)]
     capacity, span = total(node.resources for node in view.state.nodes), max(now - zero, 1e-3)
     names = dict.fromkeys([*(it for it in ("CPU", "GPU") if capacity.get(it)), *held])
     return {
         "use": [
-            {
-                "name": one_line(name),
-                "capacity": capacity.get(name, 0),
-                "mean": sum((end - start) * amount for start, end, amount in held[name])
-                / max(view.state.elapsed_s(now), 1e-3),
-                **_level(held[name], span),
-            }
+            {"name": one_line(name), **_use(held[name], _capacities(run, name, now), span)}
             for name in islice(names, 6)
         ],
         "queue": _level(waits, span),
@@ -60,6 +56,21 @@ def resources(run: FollowedRun, query: Query) -> dict[str, Any]:
     }
 
 
+def _capacities(run: FollowedRun, name: str, now: float) -> list[_Period]:
+    """One for each driver, since a restore may be on another machine."""
+    zero, drivers = began_at(run.view), run.state.drivers
+    ends = [*((it.last_event_at, it.started.nodes) for it in drivers[:-1]), (now, run.state.nodes)]
+    return [
+        (driver.started.t - zero, end - zero, sum(node.resources.get(name, 0) for node in nodes))
+        for driver, (end, nodes) in zip(drivers, ends, strict=False)
+    ]
+
+
+def _use(held: list[_Period], capacities: list[_Period], span: float) -> dict[str, Any]:
+    used, offered = (sum((end - start) * it for start, end, it in periods) for periods in (held, capacities))
+    return {"capacities": capacities, "share": used / offered if offered else None, **_level(held, span)}
+
+
 def _waiting(run: FollowedRun, now: float) -> list[dict[str, Any]]:
     """Jobs that ask for the same wait for the same, so one of them speaks for all."""
     groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
@@ -67,14 +78,22 @@ def _waiting(run: FollowedRun, now: float) -> list[dict[str, Any]]:
         groups[job.status, str(job.request)].append(job)
     return [
         {
-            "trials": [identity(job) for job in jobs[:MAX_NAMED]],
-            "more_trials": max(0, len(jobs) - MAX_NAMED),
+            **linked(jobs, MAX_NAMED),
+            "held": _held_by(run, jobs[0]),
             "asks": one_line(request),
             "for": one_line(run.view.waiting_for(jobs[0]) or ""),
             "seconds": now - min(job.queued_at for job in jobs),
         }
         for (_, request), jobs in islice(groups.items(), MAX_LISTED)
     ]
+
+
+def _held_by(run: FollowedRun, job: Job) -> dict[str, Any] | None:
+    wait = wait_of(run.state, job) if run.is_live else None
+    if wait is None or wait.kind != "resources":
+        return None
+    scarce, holders = holders_of(run.state, job.request)
+    return {"resources": list(map(one_line, scarce)), **linked(holders, MAX_NAMED)}
 
 
 def _nodes(run: FollowedRun) -> list[dict[str, Any]]:

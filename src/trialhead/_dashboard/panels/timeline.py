@@ -9,8 +9,9 @@ from typing import Any
 
 from trialhead._dashboard.follow import FollowedRun
 from trialhead._dashboard.panels.common import Query, number_in
+from trialhead._present.plots.common import MAX_TIP
 from trialhead._present.tables import label_of
-from trialhead._present.text import one_line
+from trialhead._present.text import one_line, shortened
 from trialhead._present.timeline import BACKGROUND, QUEUE, Lane, Phase, Span, began_at, lanes_of
 
 MAX_SPANS = 2500
@@ -65,12 +66,12 @@ def _failures(lanes: list[list[Span]], zero: float) -> Iterator[tuple[Any, ...]]
             attempt = span.job.attempts[span.attempt - 1]
             if attempt.failure and (attempt.ended_at, attempt.failure.rank) == (span.end, span.rank):
                 message = one_line(attempt.failure.message, 100)
-                yield place, span.end - zero, span.job.id, label_of(span.job), message
+                yield place, span.end - zero, span.job.id, label_of(span.job, MAX_TIP), message
 
 
 def _name(lane: Lane, with_host: bool) -> str:
     is_work = lane.group not in (QUEUE, BACKGROUND)
-    return f"{one_line(lane.group, 24)} {lane.name}" if with_host and is_work else lane.name
+    return f"{shortened(lane.group, 24)} {lane.name}" if with_host and is_work else lane.name
 
 
 def _totals(lane: Lane) -> dict[Phase, float]:
@@ -81,7 +82,7 @@ def _totals(lane: Lane) -> dict[Phase, float]:
 
 
 def _exact(span: Span) -> tuple[Any, ...]:
-    return span.start, span.end, span.phase, span.job.id, label_of(span.job)
+    return span.start, span.end, span.phase, span.job.id, label_of(span.job, MAX_TIP)
 
 
 def _sliced(spans: list[Span], start: float, end: float, count: int) -> list[tuple[Any, ...]]:

@@ -1,5 +1,7 @@
 // Line icons on a 16 by 16 grid.
 
+import { h } from "th/dom.js";
+
 const PATHS = {
   runs: "M2 4.5h4l1.5 1.5h6.5v7h-12zM2 4.5v-1.5h4",
   overview: "M2.5 2.5h4.5v6h-4.5zM9.5 2.5h4v3h-4zM9.5 8h4v5.5h-4zM2.5 11h4.5v2.5h-4.5z",
@@ -13,18 +15,15 @@ const PATHS = {
   timeline: "M2 4h6M10.5 4h3.5M4.5 8h7.5M2 12h2.5M7 12h7",
   checkpoints: "M4 14v-12M4 2.8h8.5l-2 3 2 3h-8.5",
   logs: "M2 3h12v10h-12zM4.7 6.2l2 1.8-2 1.8M8.5 10h2.5",
+  compare: "M2.5 3h4.5v10h-4.5zM9 3h4.5v10h-4.5zM4 6h1.5M10.5 6h1.5M10.5 8.5h1.5",
+  copy: "M5.5 5.5h8v8h-8zM10.5 5.5v-3h-8v8h3",
+  done: "M3 8.5l3.2 3.2 6.8-7.4",
+  download: "M8 2.5v8M4.8 7.5l3.2 3.2 3.2-3.2M3 13.5h10",
   theme: "M13.5 9.5a5.7 5.7 0 1 1-7-7 4.6 4.6 0 0 0 7 7z",
   close: "M4 4l8 8M12 4l-8 8",
   chevron: "M6 4l4 4-4 4",
   check: "M8 14a6 6 0 1 0 0-12 6 6 0 0 0 0 12zM5.5 8.2l1.8 1.8 3.3-3.7",
 };
-const SVG = "http://www.w3.org/2000/svg";
 
-export function icon(name) {
-  const svg = document.createElementNS(SVG, "svg");
-  svg.setAttribute("viewBox", "0 0 16 16");
-  svg.setAttribute("class", `icon ${name}`);
-  svg.setAttribute("aria-hidden", "true");
-  svg.appendChild(document.createElementNS(SVG, "path")).setAttribute("d", PATHS[name]);
-  return svg;
-}
+export const icon = (name) =>
+  h(`svg.icon.${name}`, { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));

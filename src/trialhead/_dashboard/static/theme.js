@@ -1,5 +1,7 @@
 // Light or dark: the system's choice, until the reader makes their own.
 
+import { redraw } from "th/dom.js";
+
 const KEY = "trialhead-theme";
 const system = matchMedia("(prefers-color-scheme: dark)");
 let chosen = null;
@@ -8,7 +10,7 @@ const isDark = () => (chosen ? chosen === "dark" : system.matches);
 
 function apply() {
   document.documentElement.dataset.theme = isDark() ? "dark" : "light";
-  dispatchEvent(new Event("themechange"));
+  redraw();
 }
 
 export function toggleTheme() {
@@ -29,6 +31,8 @@ try {
 system.addEventListener("change", apply);
 apply();
 
-export const color = (name) =>
-  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-export const seriesColor = (index) => color(`series-${index % 8}`);
+/** One of css/colors.css by its name, which may end in an alpha, as in "accent/40". */
+export function color(name) {
+  const [base, alpha = ""] = name.split("/");
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${base}`).trim() + alpha;
+}

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
+from statistics import median_low
 from typing import Any
 
 from trialhead._core.rows import metric_of
 from trialhead._core.state import Job, Row
+from trialhead._history.catalog import JobList
 from trialhead._history.frames import reported_with_validation
 from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
+from trialhead._history.parents import Point, curve_before
+from trialhead._model.events import Reported
 from trialhead._model.values import lookup
-from trialhead._present.plots.common import Plot, Y, finite, plain, sample_of, time_unit, titled, tooltip
+from trialhead._present.plots.common import (
+    MAX_TIP,
+    Plot,
+    Y,
+    finite,
+    plain,
+    readable_range,
+    sample_of,
+    time_unit,
+    titled,
+    tooltip,
+    with_range,
+)
 from trialhead._present.tables import label_of, state_word
 from trialhead._present.text import one_line
 
@@ -22,6 +39,7 @@ MAX_POINTS = 1000
 _GROUPS = ("stopped", "waiting", "paused", "finished", "failed", "running", "best")  # The last is on top.
 _ENDS = {"stopped": "x-thin", "failed": "triangle-down"}
 _Line = dict[str, Any]
+_Step = Reported | Point
 
 
 def curves(run: History, board: Leaderboard, metric: str) -> Plot:
@@ -31,29 +49,41 @@ def curves(run: History, board: Leaderboard, metric: str) -> Plot:
     if run.kind == "train":
         plot = _by_rank(run, reporting[0], metric, tooltip(value)) if reporting else {"data": []}
     else:
-        plot = _by_trial(run, board, list(reporting), metric, tooltip(value, "%{hovertext}"))
+        plot = _by_trial(run, board, reporting, metric, tooltip(value, "%{hovertext}"))
     lines = [line for trace in plot["data"] for line in trace["lines"] if line["x"]]
     if not lines:
         return {"absent": "No number has been reported for this metric."}
     unit, scale = time_unit(max(line["t"][-1] for line in lines))
     for line in lines:
-        line["t"] = [round(t / scale, 3) for t in line["t"]]
+        line["t"] = [round(t / scale, 5) for t in line["t"]]
     steps = {"dtick": 1} if all(line["x"][-1] < 6 for line in lines) else {}
     layout = {"xaxis": titled("iteration" if run.kind == "tune" else "report", **steps)}
-    return plot | {"layout": layout, "time_axis": titled(f"training time ({unit})")}
+    plot |= {"layout": layout, "time_axis": titled(f"training time ({unit})"), "time_scale": scale}
+    drawn = (line for trace in plot["data"] if "lines" in trace["mode"] for line in trace["lines"])
+    return with_range(plot, *range_of_curves(drawn))
+
+
+def range_of_curves(lines: Iterable[_Line]) -> tuple[list[float], tuple[float, float] | None]:
+    """Their values, and the range in which they are readable. Where most curves begin is always in it."""
+    curves = [ys for line in lines if (ys := [it for it in line["y"] if it is not None])]
+    values = [it for ys in curves for it in ys]
+    return values, readable_range(values, median_low([abs(ys[0]) for ys in curves] or [0]))
 
 
 def curve_of(run: History, job: Job, metric: str, limit: int) -> dict[str, Any]:
-    return _columns(((row, metric_of(run.state, job, row, metric)) for row in run.rows(job)), limit)
+    """A continued trial's begins with its parents'."""
+    inherited = ((point, point.result.get(metric)) for point in curve_before(run, job))
+    own = ((row.report, metric_of(run.state, job, row, metric)) for row in run.rows(job))
+    return _columns(chain(inherited, own), limit)
 
 
-def _by_trial(run: History, board: Leaderboard, reporting: list[Job], metric: str, tip: str) -> Plot:
+def _by_trial(run: History, board: Leaderboard, reporting: JobList, metric: str, tip: str) -> Plot:
     jobs, best = sample_of(run, board, reporting, MAX_CURVES), board.best()
     limit = min(MAX_POINTS, POINTS_IN_ALL // max(1, len(jobs)))
     groups: dict[str, list[_Line]] = {}
     for job in jobs:
         why = one_line(str(job.reason or state_word(job)), 120)
-        line = {"id": job.id, "text": plain(label_of(job)), "hovertext": plain(why)}
+        line = {"id": job.id, "text": plain(label_of(job, MAX_TIP)), "hovertext": plain(why)}
         if (curve := curve_of(run, job, metric, limit))["x"]:
             groups.setdefault("best" if best and job.id == best.id else state_word(job), []).append(
                 line | curve
@@ -96,7 +126,7 @@ def _by_rank(run: History, job: Job, metric: str, tip: str) -> Plot:
             metrics = (reported_with_validation(run, row), *row.report.other_ranks)
             return lookup(metrics[rank], metric, run.spec.delimiter) if rank < len(metrics) else None
 
-        return {"text": text, **_columns(((row, value_of(row)) for row in rows), limit)}
+        return {"text": text, **_columns(((row.report, value_of(row)) for row in rows), limit)}
 
     lines = {rank: it for rank in range(shown) if (it := line_of(f"rank {rank}", run.rows(job), rank))["x"]}
     mode = "lines+markers" if all(len(line["x"]) < 3 for line in lines.values()) else "lines"
@@ -124,18 +154,18 @@ def _by_rank(run: History, job: Job, metric: str, tip: str) -> Plot:
     return {"data": [trace | {"hovertemplate": tip} for trace in data], "legend": legend, "note": note}
 
 
-def _columns(values: Iterable[tuple[Row, Any]], limit: int) -> dict[str, Any]:
+def _columns(values: Iterable[tuple[_Step, Any]], limit: int) -> dict[str, Any]:
     """A NaN or infinity becomes a gap."""
     numbers = [(row, value) for row, value in values if isinstance(value, (int, float))]
     points = [(row, finite(value)) for row, value in _with_extremes(numbers, limit)]
     return {
-        "x": [row.report.iteration for row, _ in points],
-        "t": [round(row.report.total_s, 3) for row, _ in points],
+        "x": [row.iteration for row, _ in points],
+        "t": [round(row.total_s, 3) for row, _ in points],
         "y": [value for _, value in points],
     }
 
 
-def _with_extremes(points: list[tuple[Row, float]], limit: int) -> list[tuple[Row, float]]:
+def _with_extremes(points: list[tuple[_Step, float]], limit: int) -> list[tuple[_Step, float]]:
     """Keeps the lowest and highest point of each stretch, so that thinning never hides a spike."""
     if len(points) <= limit:
         return points

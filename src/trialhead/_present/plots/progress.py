@@ -10,9 +10,22 @@ from trialhead._diagnose.trials import thinned
 from trialhead._history.compute import contenders
 from trialhead._history.history import History
 from trialhead._history.ranking import entries_of, pareto_front
-from trialhead._model.specs import Objective
+from trialhead._model.specs import ConfirmedLeader, Objective
+from trialhead._model.units import count_of
 from trialhead._present.comparison import UNITS, Compared
-from trialhead._present.plots.common import Plot, X, Y, dots, finite, plain, time_unit, titled, tooltip
+from trialhead._present.plots.common import (
+    Plot,
+    X,
+    Y,
+    dots,
+    finite,
+    plain,
+    readable_range,
+    time_unit,
+    titled,
+    tooltip,
+    with_range,
+)
 from trialhead._present.tables import state_word
 
 MAX_POINTS = 1000
@@ -39,24 +52,47 @@ def history(run: History, objective: Objective | None) -> Plot:
         _steps("best so far", [*records, last], [*best, best[-1]]),
         *_by_state(points, f"{plain(objective.metric)} {Y}"),
     ]
-    return {
+    legend = [("best so far", "best", "line"), *((it["name"], it["name"], "dot") for it in data[1:])]
+    plot = {
         "data": data,
         "layout": {
             "xaxis": titled("trial number", **({"dtick": 1} if last < 6 else {})),
             "yaxis": titled(f"last {objective.metric}"),
         },
-        "legend": [("best so far", "best", "line"), *((it["name"], it["name"], "dot") for it in data[1:])],
+        "legend": legend,
         "note": f"{len(shown):,} of {len(values):,} trials, and every record" * (len(shown) < len(values)),
     }
+    drawn = [value for _, _, value in points]
+    if objective == run.spec.objective and (
+        winner := run.state.confirmation and run.state.confirmation.winner
+    ):
+        data.append(_confirmed(run, winner))
+        legend.append(("confirmed mean", "text", "diamond"))
+    span = readable_range(drawn, abs(best[-1] or 0) if objective.mode == "max" else 0.0)
+    return with_range(plot, drawn, span)
 
 
-def pareto(run: History, across: Objective, up: Objective) -> Plot:
-    """Each trial's latest value of two metrics, and the trials that no other beats in both."""
+def _confirmed(run: History, winner: ConfirmedLeader) -> dict[str, Any]:
+    """Its mean under fresh seeds, with the interval, at the place of the search's own trial."""
+    job, tip = run.every_job[winner.trial], tooltip(f"{Y}, the mean of {count_of(winner.n, 'fresh seed')}")
+    marker = {"symbol": "diamond", "size": 9, "color": "card", "line": {"color": "text", "width": 1.5}}
+    trace = dots("confirmed mean", [(job, job.index, finite(winner.mean))], tip, **marker)
+    if winner.mean is not None and winner.high is not None:
+        trace["error_y"] = {"array": [finite(winner.high - winner.mean)], "color": "text", "thickness": 1.3}
+    return trace
+
+
+def pareto(run: History, across: Objective, up: Objective, best: Sequence[Job] | None = None) -> Plot:
+    """Each trial's latest value of two metrics, and the trials that no other beats in both.
+
+    `best` is a front in more objectives than these, to mark in place of that.
+    """
     xs, ys = _latest(run, across), _latest(run, up)
     scored = sorted(xs.keys() & ys.keys())
     if not scored:
         return {"absent": "No trial has a finite value of both metrics."}
-    front = [job.index for job in pareto_front(run, run.all_jobs.at(scored), across, up)]
+    marked = pareto_front(run, run.all_jobs.at(scored), across, up) if best is None else best
+    front = [job.index for job in marked if job.index in xs and job.index in ys]
     shown = sorted({*thinned(scored, MAX_POINTS), *front})
     said = f"{plain(across.metric)} {X}<br>{plain(up.metric)} {Y}"
     line = dots(
@@ -66,15 +102,21 @@ def pareto(run: History, across: Objective, up: Objective) -> Plot:
         color="best",
         size=9,
     )
-    line |= {"mode": "lines+markers", "line": {"shape": "vh", "color": "best", "width": 2}}
-    return {
-        "data": [*_by_state([(run.job_at(it), xs[it], ys[it]) for it in shown], said), line],
+    if best is None:
+        line |= {"mode": "lines+markers", "line": {"shape": "vh", "color": "best", "width": 2}}
+    others = _by_state([(run.job_at(it), xs[it], ys[it]) for it in shown], said)
+    plot = {
+        "data": [*others, line],
+        "legend": [("Pareto front", "best", "dot"), *((it["name"], it["name"], "dot") for it in others)],
         "layout": {
             axis: titled(f"{it.metric} ({it.mode})") for axis, it in (("xaxis", across), ("yaxis", up))
         },
         "note": f"{len(shown):,} of {len(scored):,} trials, and all of the front"
         * (len(shown) < len(scored)),
     }
+    across_values, up_values = ([values[it] for it in shown] for values in (xs, ys))
+    plot = with_range(plot, across_values, readable_range(across_values), "xaxis")
+    return with_range(plot, up_values, readable_range(up_values))
 
 
 def against_compute(compared: Compared) -> Plot:
@@ -92,12 +134,16 @@ def against_compute(compared: Compared) -> Plot:
         "xaxis": titled(f"{UNITS[compared.unit]} ({unit})"),
         "yaxis": titled(f"best {compared.runs[0]['metric']}"),
     }
-    return {"data": data, "layout": axes} if data else {"absent": NO_RESULT}
+    legend = [(name, f"series-{number % 8}") for number, name in enumerate(compared.names)]
+    plot = {"data": data, "layout": axes, "legend": legend, "time_scale": scale}
+    values = [step["best"] for step in compared.progress]
+    best = max((abs(row["best"] or 0) for row in compared.runs), default=0)
+    return with_range(plot, values, readable_range(values, best)) if data else {"absent": NO_RESULT}
 
 
 def _latest(run: History, objective: Objective) -> dict[int, float]:
     """By each job's index, where it is finite."""
-    entries = entries_of(run, run.all_jobs, Objective(objective.metric, "max"))
+    entries = entries_of(run, run.searched(), Objective(objective.metric, "max"))
     return {entry.number: value for entry in entries if (value := finite(entry.score)) is not None}
 
 

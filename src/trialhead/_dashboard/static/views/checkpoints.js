@@ -1,9 +1,11 @@
 // Every checkpoint that the run saved, and what became of it.
 
-import { h, region } from "th/dom.js";
-import { bytes, count, countOf, duration } from "th/format.js";
-import { sortableTable } from "th/table.js";
-import { badge, card, empty, picker, searchBox, tile, trialLink } from "th/widgets.js";
+import { h, memo } from "th/dom.js";
+import { bytes, capital, count, duration } from "th/format.js";
+import { icon } from "th/icons.js";
+import { get, linkTo, set } from "th/route.js";
+import { tableCard, widthFor } from "th/table.js";
+import { aside, badge, card, copyable, empty, longName, tile, trialLink } from "th/widgets.js";
 
 const MEANINGS = {
   present: "",
@@ -14,34 +16,54 @@ const MEANINGS = {
 const ORDER = ["missing", "damaged", "present", "deleted"];
 const nameOf = (row) => row.path.split("/").at(-1);
 
-function columnsOf(metric, isSweep) {
-  return [
+function modelOf({ rows, metric }, isSweep) {
+  const columns = [
+    {
+      key: "path",
+      title: "Checkpoint",
+      width: widthFor(rows.map(nameOf), 160, 320),
+      value: (row) => row.path,
+      render: (row) => h("a", { href: linkTo({ checkpoint: row.id }) }, longName(nameOf(row))),
+    },
     isSweep && {
       key: "trial",
       title: "Trial",
-      width: 124,
+      width: widthFor(
+        rows.map((row) => row.trial.label),
+        116,
+        300,
+      ),
       value: (row) => row.trial.label,
       render: (row) => trialLink(row.trial),
     },
     {
-      key: "path",
-      title: "Checkpoint",
-      width: isSweep ? 160 : 290,
-      value: (row) => row.path,
-      render: (row) => h("code", nameOf(row)),
-    },
-    {
       key: "state",
       title: "State",
-      width: 100,
-      value: (row) => `${ORDER.indexOf(row.state)} ${row.state}`,
+      width: 112,
+      value: (row) => row.state,
+      rank: (row) => ORDER.indexOf(row.state),
       render: (row) => badge(row.state),
     },
-    { key: "iteration", title: "Iter", width: 60, numeric: true, value: (row) => row.iteration },
-    metric && { key: "value", title: metric, width: 100, numeric: true, value: (row) => row.value },
+    {
+      key: "iteration",
+      title: "Iter",
+      heading: "Iteration",
+      width: 60,
+      numeric: true,
+      value: (row) => row.iteration,
+    },
+    metric && {
+      key: "value",
+      title: metric,
+      group: "metrics",
+      width: 104,
+      numeric: true,
+      value: (row) => row.value,
+    },
     {
       key: "size",
       title: "Size",
+      heading: "Bytes",
       width: 80,
       numeric: true,
       value: (row) => row.size,
@@ -50,65 +72,80 @@ function columnsOf(metric, isSweep) {
     {
       key: "saved",
       title: "Saved at",
+      heading: "Saved at second",
       width: 100,
       numeric: true,
       value: (row) => row.saved_s,
       render: (row) => duration(row.saved_s),
     },
     {
-      key: "reason",
+      key: "why",
       title: "Why",
       width: 300,
       grows: 8,
       value: (row) => row.reason,
-      render: (row) => h("span.aside", row.reason.replace(/^trialhead deleted it at .*? UTC: /, "")),
+      render: (row) => aside(row.reason.replace(/^trialhead deleted it at .*? UTC: /, "")),
     },
-  ].filter(Boolean);
+  ];
+  return {
+    rows: rows.map((row) => ({ ...row, id: `c${row.index}` })),
+    columns: columns.filter(Boolean),
+    states: ORDER,
+    wordsOf: (row) => `${row.path} ${row.trial.label} ${row.reason}`,
+  };
+}
+
+function storyOf(row, { folder, verify }) {
+  const close = h(
+    "button.quiet",
+    { "aria-label": "Close", onclick: () => set({ checkpoint: null }) },
+    icon("close"),
+  );
+  if (!row) return h(".chosen", h("header", "That checkpoint is not among those listed.", close));
+  return h(
+    ".chosen",
+    h("header", badge(row.state), h("p", row.reason), close),
+    copyable(
+      "the checkpoint's path",
+      row.path.includes("://") || row.path.startsWith("/") ? row.path : `${folder}/${row.path}`,
+    ),
+    row.state === "present" && [
+      h("p", "Sizes match its manifest. The files were not read. To check their contents too, run:"),
+      copyable("the command that verifies it", verify),
+    ],
+  );
 }
 
 export default {
   name: "checkpoints",
   title: "Checkpoints",
-  create(page) {
-    const [search, state] = [
-      searchBox("Filter by path or reason", page.refresh),
-      picker("State", page.refresh),
-    ];
-    const tiles = region(".tiles", (counts, stored) =>
-      Object.entries(MEANINGS).map(([name, meaning]) =>
-        tile(
-          name[0].toUpperCase() + name.slice(1),
-          count(counts[name] ?? 0),
-          meaning || `${bytes(stored)} in storage`,
+  describe(page) {
+    const answer = page.ask("checkpoints");
+    if (!answer?.rows) return null;
+    const { counts, stored, rows, total } = answer;
+    if (!total) return h(".view", card("Checkpoints", {}, empty("This run has saved no checkpoint.")));
+    const tiles = Object.entries(MEANINGS).map(([state, meaning]) =>
+      tile(capital(state), count(counts[state] ?? 0), meaning || `${bytes(stored)} in storage`),
+    );
+    const [model, id] = [memo("checkpoints", modelOf, answer, page.head.kind === "tune"), get("checkpoint")];
+    const which =
+      rows.length < total ? `They are the lost, the kept and the latest deleted of ${count(total)}. ` : "";
+    const table = tableCard("Checkpoints", model, {
+      noun: "checkpoint",
+      prefix: "checkpoints.",
+      file: `${page.head.name}-checkpoints`,
+      example: "present iteration>10",
+      note: `${which}Their sizes are checked against storage`,
+      above:
+        id &&
+        storyOf(
+          model.rows.find((row) => row.id === id),
+          answer,
         ),
-      ),
-    );
-    const chosen = region(
-      ".chosen",
-      (row) => row && [h("code", row.path), h("p", row.reason || "Its files match their manifest.")],
-    );
-    const table = sortableTable({ sort: { key: "state", direction: 1 }, onOpen: chosen.show });
-    const none = empty("This run has saved no checkpoint.");
-    const ledger = card("Ledger", { tools: [search, state] }, chosen, table, none);
-    none.hidden = true;
-    return {
-      element: h(".view.fills", tiles, ledger),
-      async update(head) {
-        state.offer([["", "Every state"], ...Object.keys(MEANINGS)]);
-        const { counts, stored, metric, rows, total } = await page.ask("checkpoints");
-        const wanted = search.value.toLowerCase();
-        const matches = (row) =>
-          (!state.value || row.state === state.value) &&
-          `${row.path} ${row.reason}`.toLowerCase().includes(wanted);
-        tiles.show(counts, stored);
-        [table.hidden, none.hidden] = [!total, total > 0];
-        const listed =
-          rows.length < total
-            ? `${count(rows.length)} of ${count(total)}: the lost, then the kept, then the latest deleted`
-            : countOf(total, "checkpoint");
-        ledger.say(`${listed}, checked against storage. Click one for its whole story.`);
-        table.show(columnsOf(metric, head.kind === "tune"), rows.filter(matches));
-      },
-    };
+      sort: "state",
+      onOpen: (row) => set({ checkpoint: row.id }),
+      isMarked: (row) => row.id === id,
+    });
+    return h(".view.fills", h(".tiles", tiles), table);
   },
 };

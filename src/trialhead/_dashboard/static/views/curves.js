@@ -1,53 +1,59 @@
-// A chart for each metric that the reader picks.
+// Learning curves, by trial for a sweep and by rank for a trainer, for each metric that the reader picks.
 
-import { disposeCharts } from "th/chart.js";
-import { h, region } from "th/dom.js";
-import { curveCard } from "th/views/curve_card.js";
-import { empty, toggle } from "th/widgets.js";
+import { chart, withLogScale } from "th/chart.js";
+import { h, memo } from "th/dom.js";
+import { get, getAll, set, toggled } from "th/route.js";
+import { card, empty, pressable, searchBox, toggle } from "th/widgets.js";
 
 const SHOWN_AT_FIRST = { tune: 4, train: 6 };
+const NONE = " "; // In the link, where no metric is picked.
+const SEARCHED_ABOVE = 12;
+
+export const axisToggles = () => [toggle("By time", "x", "time"), toggle("Log scale", "y", "log")];
+export const axesOf = () => ({ byTime: get("x") === "time", isLog: get("y") === "log" });
+
+/** A zoom belongs to one metric on one pair of axes. */
+export const chartName = (name, { byTime, isLog }) => `${name}${byTime ? ".time" : ""}${isLog ? ".log" : ""}`;
+
+function plotOf(answer, byTime, isLog) {
+  if (!answer?.data) return answer;
+  const layout = { ...answer.layout, xaxis: answer.time_axis };
+  const plot = byTime ? { ...answer, layout, across: "t", scales: { x: answer.time_scale } } : answer;
+  return isLog ? withLogScale(plot) : plot;
+}
+
+export function curveCard(page, metric, height, axes = {}) {
+  const answer =
+    metric == null ? { absent: "Nothing has been reported yet." } : page.ask("curves", { metric });
+  const name = chartName(`curves.${metric}`, axes);
+  const plot = memo(name, plotOf, answer, axes.byTime, axes.isLog);
+  return card(metric ?? "Learning curves", { note: answer?.note }, chart(name, height, plot));
+}
 
 export default {
   name: "curves",
   title: "Curves",
-  create(page) {
-    const [byTime, log] = [toggle("By time", page.refresh), toggle("Log scale", page.refresh)];
-    const [picked, cards, grid] = [new Map(), new Map(), h(".columns.pairs-of")];
-    const isPicked = (metric, place, kind) => picked.get(metric) ?? place < SHOWN_AT_FIRST[kind];
-    const chips = region(".chips", (metrics, kind) => {
-      if (!metrics.length) return empty("No numeric metric has been reported yet.");
-      return metrics.map((metric, place) => {
-        const chip = toggle(
-          metric,
-          () => picked.set(metric, chip.isOn()) && page.refresh(),
-          isPicked(metric, place, kind),
-        );
-        return chip;
-      });
-    });
-    return {
-      element: h(".view", h(".toolbar", chips, h(".tools", byTime, log)), grid),
-      async update(head) {
-        chips.show(head.metrics, head.kind);
-        const wanted = head.metrics.filter((metric, place) => isPicked(metric, place, head.kind));
-        for (const [metric, card] of cards) {
-          if (wanted.includes(metric)) continue;
-          disposeCharts(card);
-          card.remove();
-          cards.delete(metric);
-        }
-        for (const metric of wanted) {
-          if (!cards.has(metric))
-            cards.set(
-              metric,
-              grid.appendChild(
-                curveCard(page, head.metrics.length < 3 ? 520 : head.kind === "tune" ? 300 : 250),
-              ),
-            );
-        }
-        for (const metric of wanted)
-          await cards.get(metric).update(metric, { byTime: byTime.isOn(), log: log.isOn() });
-      },
-    };
+  describe(page) {
+    const { metrics, kind } = page.head;
+    if (!metrics.length) return h(".view", empty("No numeric metric has been reported yet."));
+    const picked = get("metrics") ? getAll("metrics") : metrics.slice(0, SHOWN_AT_FIRST[kind]);
+    function flip(metric) {
+      const next = toggled(picked, metric).filter((it) => it !== NONE);
+      set({ metrics: next.length ? next : NONE });
+    }
+    const wanted = (get("metrics.find") ?? "").toLowerCase();
+    const chips = metrics
+      .filter((metric) => metric.toLowerCase().includes(wanted))
+      .map((metric) => pressable(metric, picked.includes(metric), () => flip(metric)));
+    const search = metrics.length > SEARCHED_ABOVE && searchBox("Find a metric", "metrics.find");
+    const height = metrics.length < 3 ? 440 : kind === "tune" ? 300 : 250;
+    const cards = metrics
+      .filter((it) => picked.includes(it))
+      .map((it) => curveCard(page, it, height, axesOf()));
+    return h(
+      ".view",
+      h(".toolbar", h(".chips", { "data-pane": "metrics" }, chips), h(".tools", search, axisToggles())),
+      cards.length ? h(".columns.pairs-of", cards) : empty("Pick a metric above."),
+    );
   },
 };

@@ -1,49 +1,72 @@
 // What `trialhead why` says, worst first.
 
-import { h, region } from "th/dom.js";
+import { h } from "th/dom.js";
+import { count } from "th/format.js";
 import { icon } from "th/icons.js";
-import { badge, trialLinks } from "th/widgets.js";
+import { getAll, linkTo, set, toggled } from "th/route.js";
+import { badge, copyable, trialLinks } from "th/widgets.js";
 
 /** A sentence, whose later lines are code or a traceback. */
-function prose(text) {
-  const [sentence, ...verbatim] = text.split("\n");
-  return [sentence, verbatim.length > 0 && h("pre", verbatim.join("\n"))];
+function prose(text, verbatim) {
+  const [sentence, ...lines] = text.split("\n");
+  return [sentence, lines.length > 0 && verbatim(lines.join("\n"))];
 }
 
-export function findingsList() {
-  const opened = new Map();
-
-  function item(finding, place) {
-    const { key, severity, summary, code, evidence, fix, trials } = finding;
-    const open = opened.get(key) ?? (place === 0 && severity !== "info");
-    return h(
-      "details.finding",
-      { open, "data-severity": severity, ontoggle: ({ target }) => opened.set(key, target.open) },
-      h("summary", badge(severity), h("span.summary", summary), h("code.aside", code), icon("chevron")),
-      h(
-        ".explanation",
-        h(
-          "div",
-          h(
-            "ul",
-            evidence.map((text) => h("li", prose(text))),
-          ),
-          trials.length > 0 && trialLinks(finding),
-        ),
-        fix && h(".fix", h("h3", "Fix"), prose(fix)),
-      ),
-    );
+function item(finding, place) {
+  const { key, severity, summary, code, evidence, fix, trials, more_trials } = finding;
+  // The link lists those that the reader has opened or closed.
+  const open = (place === 0 && severity !== "info") !== getAll("toggled").includes(key);
+  function onclick(event) {
+    event.preventDefault();
+    if (!String(getSelection())) set({ toggled: toggled(getAll("toggled"), key) });
   }
-
-  return region("section.card.findings", ({ findings, verdict }) => {
-    const isWell = findings?.every(({ severity }) => severity === "info");
-    return [
+  const href = linkTo({ view: "trials", finding: key, filter: null });
+  const all = h("a", { href }, `all ${count(trials.length + more_trials)} in the table`);
+  return h(
+    "details.finding",
+    { key, open, "data-severity": severity },
+    h(
+      "summary",
+      { onclick },
+      badge(severity),
+      h("span.summary", summary),
+      h("code.aside", code),
+      icon("chevron"),
+    ),
+    h(
+      ".explanation",
       h(
-        "header",
-        h("h2", "Findings"),
-        h(isWell ? "span.well" : "span.aside", isWell && icon("check"), verdict),
+        "div",
+        h(
+          "ul",
+          evidence.map((text) =>
+            h(
+              "li",
+              prose(text, (lines) => h("pre", lines)),
+            ),
+          ),
+        ),
+        trials.length > 0 && trialLinks(finding, all),
       ),
-      findings?.map(item),
-    ];
-  });
+      fix &&
+        h(
+          ".fix",
+          h("h3", "Fix"),
+          prose(fix, (lines) => copyable("the fix", lines)),
+        ),
+    ),
+  );
+}
+
+export function findingsCard({ findings, verdict = "Checking the run…" } = {}) {
+  const isWell = findings?.every(({ severity }) => severity === "info");
+  return h(
+    "section.card.findings",
+    h(
+      "header",
+      h("h2", "Findings"),
+      h(isWell ? "span.well" : "span.aside", isWell && icon("check"), verdict),
+    ),
+    findings?.map(item),
+  );
 }

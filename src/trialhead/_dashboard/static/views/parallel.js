@@ -1,115 +1,120 @@
-// Parallel coordinates from SVG lines. Dragging along an axis keeps the trials in that range.
+// Parallel coordinates. Dragging along an axis writes that range into the filter.
 
-import { chart, joined, plain, tip } from "th/chart.js";
-import { clipped } from "th/format.js";
-import { color } from "th/theme.js";
-import { BANDS, bandColor } from "th/views/scales.js";
+import { h, memo, redraw } from "th/dom.js";
+import { termsOf, withConditions } from "th/filter.js";
+import { numberOf } from "th/format.js";
+import { get, go, set } from "th/route.js";
+import { longName } from "th/widgets.js";
 
-function frameOf(scales, ranges) {
-  const label = (x, y, text, more) => ({ x, y, text, showarrow: false, ...more });
-  const annotations = scales.flatMap(({ name, ticks }, x) => [
-    label(x, 1.1, `<b>${plain(clipped(name, 22))}</b>`, { font: { color: color("text"), size: 12 } }),
-    ...ticks.map(([y, text]) =>
-      label(x, y, plain(text), {
-        xanchor: "right",
-        xshift: -4,
-        bgcolor: `${color("card")}e6`,
-        borderpad: 1,
-        font: { color: color("text") },
-      }),
-    ),
-  ]);
-  const shapes = scales.flatMap(({ name }, x) => {
-    const rule = (y0, y1, tint, width) => ({
-      type: "line",
-      x0: x,
-      x1: x,
-      y0,
-      y1,
-      line: { color: color(tint), width },
+const LEAST_DRAG = 0.015;
+const COLOURS = { failed: "failed", "no result": "paused" };
+let drag = null; // `{name, from, to}`
+
+const upTo = (place) => `bottom: ${100 * place}%`;
+
+function lines(scales, trials, bands, rows) {
+  const kept = rows && new Set(rows.map(({ id }) => id));
+  const opacity = Math.max(0.3, Math.min(0.85, 6 / Math.sqrt(kept?.size ?? trials.length)));
+  const layerOf = (trial) =>
+    kept?.has(trials[trial].id) === false ? -1 : COLOURS[bands[trial]] ? 2.5 : bands[trial];
+  const paths = [...trials.keys()]
+    .sort((a, b) => layerOf(a) - layerOf(b))
+    .map((trial) => {
+      const [{ id, label }, band, isLeftOut] = [trials[trial], bands[trial], layerOf(trial) < 0];
+      const attributes = {
+        d: `M${scales.map(({ places }, x) => `${x + 0.5} ${(1 - places[trial]).toFixed(4)}`).join("L")}`,
+        "data-band": isLeftOut ? "out" : band,
+        style:
+          !isLeftOut &&
+          `stroke: var(--${COLOURS[band] ?? `band-${band}`}); opacity: ${band === 4 ? Math.max(opacity, 0.7) : opacity}`,
+        onclick: () => go({ trial: id }),
+      };
+      const said = [label, ...scales.map(({ name, textAt }) => `${name}: ${textAt(trial)}`)];
+      return h("path", attributes, h("title", said.join("\n")));
     });
-    return [
-      rule(-0.02, 1.02, "muted", 1),
-      ...(ranges.has(name) ? [rule(...ranges.get(name), "best", 6)] : []),
-    ];
-  });
-  return { annotations, shapes };
+  return h(
+    "svg.lines",
+    { viewBox: `0 0 ${scales.length} 1`, preserveAspectRatio: "none", "aria-hidden": "true" },
+    paths,
+  );
 }
 
-/** `onFilter` gets how many trials are within the dragged ranges, or null if there are none. */
-export function parallelChart(onFilter) {
-  const ranges = new Map();
-  let [shown, revision] = [null, 0];
+/** What the filter keeps of an axis, as `[from, to]` places, and the bounds as `[place, text]`. */
+function keptOn({ name, labels, placeOf, conditionsFor }) {
+  const isDragged = drag?.name === name;
+  const span = isDragged && [drag.from, drag.to].sort((a, b) => a - b);
+  const filter = isDragged ? withConditions("", name, conditionsFor(...span)) : (get("filter") ?? "");
+  const terms = termsOf(filter).filter(({ key, values }) => key === name && values);
+  const bounds = terms.filter(({ operator }) => !labels && /[<>]/.test(operator));
+  const at = (value) => placeOf(labels ? labels.indexOf(value) : numberOf(value));
+  const limit = (side) =>
+    bounds.filter(({ operator }) => operator[0] === side).map(({ values }) => at(values[0]));
+  const points = terms
+    .flatMap(({ operator, values }) => (operator[0] === "=" ? values : []))
+    .filter((value) => !labels || labels.includes(value))
+    .map((value) => [at(value) - 0.02, at(value) + 0.02]);
+  return {
+    spans: span
+      ? [span]
+      : bounds.length
+        ? [[Math.max(0, ...limit(">")), Math.min(1, ...limit("<"))]]
+        : points,
+    bounds: bounds.map(({ operator, values }) => [at(values[0]), operator, values[0]]),
+  };
+}
 
-  function plotly_selected(event) {
-    if (!event?.range) return;
-    const [[left, right], [bottom, top]] = [event.range.x, event.range.y];
-    const { scales } = shown;
-    const { name } = scales[Math.max(0, Math.min(scales.length - 1, Math.round((left + right) / 2)))];
-    ranges.set(name, [Math.max(-0.02, Math.min(bottom, top)), Math.min(1.02, Math.max(bottom, top))]);
-    revision += 1;
-    setTimeout(draw); // Plotly is still finishing the selection.
+function axisOf(scale) {
+  const { name, ticks, conditionsFor } = scale;
+  function placeOf({ currentTarget, clientY }) {
+    const { bottom, height } = currentTarget.parentNode.getBoundingClientRect();
+    return Math.max(0, Math.min(1, (bottom - clientY) / height));
   }
-
-  const element = chart(340, { plotly_selected });
-
-  function draw() {
-    const { scales, trials, bands } = shown;
-    const isWithin = (trial) =>
-      scales.every(({ name, places }) => {
-        const [low, high] = ranges.get(name) ?? [];
-        return low == null || (places[trial] != null && places[trial] >= low && places[trial] <= high);
+  const handlers = {
+    onpointerdown(event) {
+      if (event.pointerType === "touch" || event.button) return; // A finger scrolls.
+      event.preventDefault();
+      event.currentTarget.setPointerCapture(event.pointerId);
+      drag = { name, from: placeOf(event), to: placeOf(event) };
+    },
+    onpointermove(event) {
+      if (!drag) return;
+      drag.to = placeOf(event);
+      redraw();
+    },
+    onlostpointercapture() {
+      if (!drag) return;
+      const [from, to] = [drag.from, drag.to].sort((a, b) => a - b);
+      drag = null;
+      set({
+        filter: withConditions(
+          get("filter") ?? "",
+          name,
+          to - from < LEAST_DRAG ? [] : conditionsFor(from, to),
+        ),
       });
-    const lines = trials.map(({ id, label }, trial) => {
-      const text = tip(label, ...scales.map(({ name, textAt }) => `${name}: ${textAt(trial)}`));
-      const band = isWithin(trial) ? bands[trial] : -1;
-      return {
-        id,
-        band,
-        x: scales.map((_, x) => x),
-        y: scales.map(({ places }) => places[trial]),
-        describe: () => text,
-      };
-    });
-    const kept = lines.filter(({ band }) => band >= 0).length;
-    const opacity = Math.max(0.3, Math.min(0.9, 6 / Math.sqrt(kept)));
-    const traces = Array.from({ length: BANDS + 1 }, (_, place) => {
-      const band = place - 1;
-      const line = {
-        color: band < 0 ? color("grid") : bandColor(band),
-        width: lines.length > 150 ? 0.9 : band === BANDS - 1 ? 1.6 : 1.1,
-      };
-      const style = {
-        line,
-        opacity: band < 0 ? 1 : band === BANDS - 1 ? Math.max(opacity, 0.7) : opacity,
-        connectgaps: false,
-        ...(band < 0 && { hoverinfo: "skip" }),
-      };
-      return joined(
-        lines.filter((it) => it.band === band),
-        style,
-      );
-    });
-    // Plotly allows a selection only where some trace has markers.
-    const anchor = { x: [0], y: [0], mode: "markers", marker: { opacity: 0 }, hoverinfo: "skip" };
-    element.draw([...traces, anchor], {
-      ...frameOf(scales, ranges),
-      dragmode: "select",
-      selections: [],
-      uirevision: revision,
-      xaxis: { visible: false, range: [-0.09 * scales.length, scales.length - 1 + 0.07 * scales.length] },
-      yaxis: { visible: false, range: [-0.06, 1.16] },
-    });
-    onFilter(ranges.size ? kept : null);
-  }
+    },
+  };
+  const { spans, bounds } = keptOn(scale);
+  return h(
+    ".axis",
+    { key: name, "data-axis": name },
+    h("h3", longName(name)),
+    ticks.map(([place, text]) => h("span.tick", { style: upTo(place) }, text)),
+    spans.map(([from, to]) => h(".range", { style: `${upTo(from)}; height: ${100 * (to - from)}%` })),
+    bounds.map(([place, operator, value]) =>
+      h(
+        "span.bound",
+        { style: upTo(place), "data-side": operator[0] },
+        `${{ ">=": "≥", "<=": "≤" }[operator] ?? operator} ${value}`,
+      ),
+    ),
+    h(".grip", handlers),
+  );
+}
 
-  element.show = (scales, trials, bands) => {
-    shown = { scales, trials, bands };
-    draw();
-  };
-  element.clear = () => {
-    ranges.clear();
-    draw();
-  };
-  return element;
+/** `rows` are the trials that the filter keeps, if there is one. */
+export function parallelCoordinates(scales, trials, bands, rows) {
+  const drawn = memo("lines", lines, scales, trials, bands, rows);
+  const frame = h(".frame", { style: `--axes: ${scales.length}` }, drawn, scales.map(axisOf));
+  return h(".parallel", { "data-pane": "axes" }, frame);
 }

@@ -1,96 +1,102 @@
 // Which parameters matter, and which of their values do well.
 
-import { chart, disposeCharts } from "th/chart.js";
-import { fill, h, onChange, region } from "th/dom.js";
-import { count, countOf, percent } from "th/format.js";
-import { orAbsent } from "th/source.js";
-import { parallelChart } from "th/views/parallel.js";
+import { chart } from "th/chart.js";
+import { h, memo } from "th/dom.js";
+import { count, countOf, percent, someOf } from "th/format.js";
+import { get, linkTo } from "th/route.js";
+import { filtered } from "th/table.js";
+import { parallelCoordinates } from "th/views/parallel.js";
 import { scaleOf } from "th/views/scales.js";
-import { card, empty, legend, meter, picker } from "th/widgets.js";
+import { trialsModel } from "th/views/trials.js";
+import { card, chosen, empty, hintsOf, legend, longName, meter, picker, searchBox } from "th/widgets.js";
 
 const MAX_AXES = 10;
 
-function importanceList({ trials, needs, explained, shares }, names) {
-  if (!names.length) return empty("No parameter varies.");
-  if (explained == null) return empty(`This needs ${needs} ended trials, and there are ${trials}.`);
+function importanceList({ importance: { trials, needs, explained, shares }, axes }) {
+  if (!axes.length) return empty("No parameter varies.");
+  if (explained == null) return empty(`This needs ${needs} ended trials with a result, and has ${trials}.`);
   const fit = `A random forest predicts ${percent(explained)} of the ranking of ${count(trials)} trials`;
   if (!shares) return empty(`${fit}, which is too little to say what matters.`);
-  const ranked = names
-    .map((name, place) => [name, shares[place]])
-    .sort((a, b) => b[1] - a[1])
-    .slice(0, MAX_AXES);
-  const rows = ranked.map(([name, share]) => [
-    h("span", { title: name }, name),
-    meter([[share, "accent", name]], 1),
-    h("b", percent(share)),
-  ]);
+  const ranked = axes.map(({ name }, place) => [name, shares[place]]).sort((a, b) => b[1] - a[1]);
+  const rows = ranked
+    .slice(0, MAX_AXES)
+    .map(([name, share]) => [longName(name), meter([[share, "accent", name]], 1), h("b", percent(share))]);
   return [
     h(".importance", rows),
     h("p.note", `${fit}. Each share is what it loses when that parameter is shuffled.`),
   ];
 }
 
+/** The parameters that matter most, in their own order, and then the result. */
+function scalesOf({ axes, result, importance }) {
+  const share = (axis) => importance.shares?.[axes.indexOf(axis)] ?? 0;
+  const leading = axes.toSorted((a, b) => share(b) - share(a)).slice(0, MAX_AXES);
+  const none = result.bands.includes("no result") ? "no result" : "failed";
+  return [
+    ...axes.filter((axis) => leading.includes(axis)).map((axis) => scaleOf(axis, "not set")),
+    scaleOf({ ...result, name: result.name || "result" }, none),
+  ];
+}
+
+function noteOf({ trials, total, varying, result, configs_changed }) {
+  const [failed, [low, high]] = [result.bands.filter((band) => band === "failed").length, result.range];
+  const far = result.values.filter((value) => value != null && (value < low || value > high)).length;
+  const notes = [
+    someOf(trials.length, total, "trial") +
+      (trials.length < total ? ": the best, some that failed, and an even sample" : ""),
+    failed > 0 && trials.length === total && `${count(failed)} failed`,
+    varying > MAX_AXES && someOf(MAX_AXES, varying, "parameter"),
+    far > 0 && `${countOf(far, "result")} beyond the axis`,
+    configs_changed && "Configs changed during the run, and these are the last",
+  ];
+  return [
+    `${notes.filter(Boolean).join(". ")}. `,
+    h("span.for-mouse", "Drag along an axis to keep a range."),
+  ];
+}
+
 export default {
   name: "parameters",
   title: "Parameters",
-  applies: (head) => head.kind === "tune",
-  create(page) {
-    const metric = picker("Metric", page.refresh);
-    const reset = h("button", { hidden: true, onclick: () => parallel.clear() });
-    const parallel = parallelChart((kept) => {
-      reset.hidden = kept == null;
-      reset.textContent = `${countOf(kept ?? 0, "trial")} in range: show all`;
-    });
-    const [key, importance] = [region(".legend", legend), region("div", importanceList)];
-    const top = card("Parallel coordinates", { tools: [reset, metric] }, parallel, key);
-    const importanceCard = card("Importance", {}, importance);
-    const grid = h(".columns.three.slices");
-    const lay = onChange((names) => {
-      disposeCharts(grid);
-      fill(
-        grid,
-        importanceCard,
-        names.map((name) => card(name, {}, chart(200))),
-      );
-    });
-
-    const draw = onChange((answer) => {
-      const { trials, axes, result, slices } = answer;
-      if (!trials?.length) {
-        disposeCharts(grid);
-        lay([]);
-        importance.show({}, []);
-        return parallel.blank(answer.absent ?? "No trial has a result yet.");
-      }
-      const share = (axis) => answer.importance.shares?.[axes.indexOf(axis)] ?? 0;
-      const leading = [...axes].sort((a, b) => share(b) - share(a)).slice(0, MAX_AXES);
-      const scales = [...axes.filter((axis) => leading.includes(axis)), result].map(scaleOf);
-      parallel.show(scales, trials, result.bands);
-      key.show(answer.legend);
-      importance.show(
-        answer.importance,
-        axes.map((axis) => axis.name),
-      );
-      lay(slices.map(({ name }) => name));
-      grid.querySelectorAll(".chart").forEach((plot, place) => plot.show(slices[place]));
-    });
-
-    return {
-      element: h(".view", top, grid),
-      async update({ metrics }) {
-        metric.offer(metrics);
-        const name = metric.value;
-        const answer = metrics.length ? await page.ask("parameters", { metric: name }).catch(orAbsent) : {};
-        const notes = [
-          answer.trials?.length < answer.total &&
-            `${count(answer.trials.length)} of ${count(answer.total)} trials: the best and an even sample.`,
-          answer.axes?.length > MAX_AXES && `${MAX_AXES} of ${answer.axes.length} parameters.`,
-          answer.configs_changed && "Configs changed during the run, and these are the last.",
-          "Drag along an axis to keep a range.",
-        ];
-        top.say(notes.filter(Boolean).join(" "));
-        draw(answer);
-      },
-    };
+  applies: ({ head }) => head.kind === "tune",
+  describe(page) {
+    const { metrics } = page.head;
+    const metric = chosen("metric", metrics);
+    const answer = page.ask("parameters", { metric });
+    const model = get("filter") && trialsModel(page);
+    const found = model && filtered("filter", model);
+    const tools = [
+      found &&
+        h(
+          "a.button",
+          { href: linkTo({ view: "trials", finding: null }) },
+          `List ${countOf(found.rows.length, "trial")}`,
+        ),
+      searchBox("Filter trials", "filter"),
+      picker("Metric", "metric", metrics),
+    ];
+    if (!answer?.trials?.length) {
+      const none = answer && empty(answer.absent ?? "No trial has a result yet, and none has failed.");
+      return h(".view", card("Parallel coordinates", { tools }, none));
+    }
+    const slices = answer.slices.map((slice) =>
+      card(slice.name, { note: slice.note }, chart(`slice.${metric}.${slice.name}`, 200, slice)),
+    );
+    return h(
+      ".view",
+      card(
+        "Parallel coordinates",
+        { tools, note: noteOf(answer) },
+        parallelCoordinates(
+          memo("scales", scalesOf, answer),
+          answer.trials,
+          answer.result.bands,
+          found?.rows,
+        ),
+        legend(answer.legend),
+        found && hintsOf(found, "trial"),
+      ),
+      h(".columns.three.slices", card("Importance", { key: " importance" }, importanceList(answer)), slices),
+    );
   },
 };

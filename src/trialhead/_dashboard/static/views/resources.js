@@ -1,47 +1,47 @@
 // What the nodes have, who holds it, and what waits for it.
 
-import { chart, timeAxis } from "th/chart.js";
-import { h, onChange, region } from "th/dom.js";
-import { byteUnit, bytes, duration, number, percent } from "th/format.js";
-import { color } from "th/theme.js";
-import { card, empty, meter, plainTable, trialLink, trialLinks } from "th/widgets.js";
+import { byteAxis, chartOf, dashedRule, timeAxis } from "th/chart.js";
+import { h } from "th/dom.js";
+import { bytes, duration, largest, percent, short } from "th/format.js";
+import { aside, card, empty, longName, meter, plainTable, trialLink, trialLinks } from "th/widgets.js";
 
-const amount = (name, value) => (name === "memory" ? bytes(value) : number(value));
+const CHART_PX = 190;
+const COUNTED = { scale: 1, axis: {}, scaled: (values) => values };
+const amount = (name, value) => (name === "memory" ? bytes(value) : short(value));
 
-function levelCard(tint) {
-  const plot = chart(190);
-  const element = card("", {}, plot);
-  element.show = onChange(({ t, level, capacity, name }) => {
-    const [time, [unit, scale]] = [timeAxis(t), name === "memory" ? byteUnit(capacity) : ["", 1]];
-    const line = { shape: "hv", color: color(tint), width: 1.5 };
-    const trace = {
-      x: time.scaled(t),
-      y: level.map((it) => it / scale),
-      mode: "lines",
-      fill: "tozeroy",
-      line,
-      hoverinfo: "x+y",
-    };
-    const top = level.reduce((most, it) => Math.max(most, it), capacity || 1) / scale;
-    const rule = { type: "line", xref: "paper", x0: 0, x1: 1, y0: capacity / scale, y1: capacity / scale };
-    plot.draw([{ ...trace, fillcolor: `${color(tint)}30` }], {
-      xaxis: { title: time.title },
-      yaxis: { range: [0, 1.1 * top], ticksuffix: unit && ` ${unit}`, dtick: top < 5 ? 1 : undefined },
-      shapes: capacity ? [{ ...rule, line: { color: color("muted"), width: 1, dash: "dash" } }] : [],
-    });
-  });
-  return element;
+function levelPlot({ t, level, capacities = [], name }, color) {
+  const top = largest([...level, ...capacities.map((it) => it[2])]) || 1;
+  const [time, y] = [timeAxis(t.at(-1)), name === "memory" ? byteAxis(top) : COUNTED];
+  const trace = {
+    x: time.scaled(t),
+    y: y.scaled(level),
+    mode: "lines",
+    fill: "tozeroy",
+    fillcolor: `${color}/30`,
+    line: { shape: "hv", color, width: 1.5 },
+    hoverinfo: "x+y",
+  };
+  const shapes = capacities.map(([from, to, all]) =>
+    dashedRule(all / y.scale, { x0: from / time.scale, x1: to / time.scale }),
+  );
+  const yaxis = { ...y.axis, range: [0, (1.1 * top) / y.scale], dtick: top < 5 ? 1 : undefined };
+  return {
+    data: [trace],
+    layout: { xaxis: time.axis, yaxis, shapes },
+    scales: { x: time.scale, y: y.scale },
+  };
 }
 
 function waitingTable(waiting) {
   if (!waiting.length) return empty("Nothing waits.");
-  const rows = waiting.map((group) => [
+  const rows = waiting.map(({ asks, held, seconds, ...group }) => [
     trialLinks(group),
-    group.asks,
-    h("span.wraps", group.for),
-    duration(group.seconds),
+    asks,
+    h("span.wraps", held ? group.for.replace(/; held by .*/, "") : group.for),
+    held?.trials.length ? [trialLinks(held), aside(` (${held.resources.join(", ")})`)] : "",
+    duration(seconds),
   ]);
-  return plainTable(["Trials", "Each asks for", "Waits for", ">Longest wait"], rows);
+  return plainTable(["Trials", "Each asks for", "Waits for", "Held by", ">Longest wait"], rows);
 }
 
 function holdersTable(holders) {
@@ -55,8 +55,8 @@ function holdersTable(holders) {
 function nodesTable(nodes) {
   const rows = nodes.flatMap(({ host, resources }) =>
     resources.map(([name, held, all], place) => [
-      place ? "" : host,
-      name,
+      !place && longName(host),
+      longName(name),
       meter([[held, "accent", name]], all),
       `${amount(name, held)} of ${amount(name, all)}`,
     ]),
@@ -67,40 +67,27 @@ function nodesTable(nodes) {
 export default {
   name: "resources",
   title: "Resources",
-  create(page) {
-    const [waiting, holders, nodes] = [waitingTable, holdersTable, nodesTable].map((render) =>
-      region("div", render),
-    );
-    const [levels, queue] = [new Map(), levelCard("paused")];
-    const charts = h(".columns.pairs-of", queue);
-    return {
-      element: h(
-        ".view",
-        card("Waiting", {}, waiting),
-        charts,
-        h(".columns", card("Running", {}, holders), card("Nodes", {}, nodes)),
+  describe(page) {
+    const answer = page.ask("resources");
+    if (!answer?.use) return null;
+    const levels = answer.use.map((use) => {
+      const note = use.share != null && `${percent(use.share)} of what there was, on average`;
+      return card(
+        `${use.name} reserved`,
+        { note },
+        chartOf(`use.${use.name}`, CHART_PX, levelPlot, use, "accent"),
+      );
+    });
+    const queue = chartOf("queue", CHART_PX, levelPlot, answer.queue, "paused");
+    return h(
+      ".view",
+      card("Waiting", {}, waitingTable(answer.waiting)),
+      h(".columns.pairs-of", levels, card("Queue", { note: "How many waited or were paused" }, queue)),
+      h(
+        ".columns",
+        card("Running", {}, holdersTable(answer.holders)),
+        card("Nodes", {}, nodesTable(answer.nodes)),
       ),
-      async update() {
-        const answer = await page.ask("resources");
-        waiting.show(answer.waiting);
-        holders.show(answer.holders);
-        nodes.show(answer.nodes);
-        for (const { name } of answer.use) {
-          if (!levels.has(name)) levels.set(name, charts.insertBefore(levelCard("accent"), queue));
-        }
-        for (const use of answer.use) {
-          const { name, mean, capacity } = use;
-          levels
-            .get(name)
-            .say(
-              capacity ? `${percent(mean / capacity)} of ${amount(name, capacity)} on average` : "",
-              `${name} reserved`,
-            );
-          levels.get(name).show(use);
-        }
-        queue.say("How many waited or were paused", "Queue");
-        queue.show(answer.queue);
-      },
-    };
+    );
   },
 };

@@ -1,11 +1,10 @@
-// Where a parameter's values, and a trial's rank, fall on a chart.
+// Where a parameter's values fall on an axis, from 0 at the bottom to 1 at the top.
 
-import { clipped, largest, number, smallest } from "th/format.js";
-import { color } from "th/theme.js";
+import { exact, largest, short, smallest } from "th/format.js";
 
-export const BANDS = 5;
 const MAX_TICKS = 8;
 const LEAST_TICK_GAP = 0.06;
+const GAP_BELOW = 0.12; // Under the values, for the trials that have none.
 
 /** Round values within a range. */
 function linearTicks(low, high) {
@@ -13,7 +12,8 @@ function linearTicks(low, high) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / step - 1e-9);
-  return Array.from({ length: Math.floor(high / step + 1e-9) - first + 1 }, (_, it) => (first + it) * step);
+  const length = Math.min(MAX_TICKS, Math.floor(high / step + 1e-9) - first + 1);
+  return Array.from({ length }, (_, it) => (first + it) * step);
 }
 
 function logTicks(low, high) {
@@ -25,14 +25,12 @@ function logTicks(low, high) {
   return values.flat().filter((value) => value >= low && value <= high);
 }
 
-function ticksOf({ labels, log }, present) {
-  const distinct = [...new Set(present)].sort((a, b) => a - b);
+function ticksOf({ ticks, log }, distinct, [low, high]) {
   const few = (values) => values.filter((_, it) => it % Math.ceil(values.length / MAX_TICKS) === 0);
-  if (labels) return few(distinct).map((code) => [code, clipped(labels[code], 16)]);
-  if (distinct.length <= 6) return distinct.map((value) => [value, number(value)]);
-  const [low, high] = [distinct[0], distinct.at(-1)];
+  if (ticks) return few(distinct).map((code) => [code, ticks[code]]);
+  if (distinct.length <= 6 || low === high) return distinct.map((value) => [value, short(value, distinct)]);
   const values = log && high > 8 * low ? few(logTicks(low, high)) : linearTicks(low, high);
-  return values.map((value) => [value, number(Number(value.toPrecision(6)))]);
+  return values.map((value) => [value, exact(Number(value.toPrecision(12)))]);
 }
 
 function spacedOut(ticks) {
@@ -41,18 +39,50 @@ function spacedOut(ticks) {
   return kept;
 }
 
-/** `places` are the values, put between 0 and 1. `ticks` are `[place, text]`. */
-export function scaleOf(axis) {
-  const present = axis.values.filter((value) => value != null);
-  const warp = axis.log ? Math.log10 : Number;
-  const [low, high] = [warp(smallest(present)), warp(largest(present))];
-  const place = (value) => (value == null ? null : high > low ? (warp(value) - low) / (high - low) : 0.5);
+/**
+ * `places` has each trial's, and `ticks` are `[place, text]`. `none` is what to call a missing value.
+ * `conditionsFor` gives those of a filter that keeps the values between two places.
+ */
+export function scaleOf(axis, none) {
+  const { name, labels, log, values } = axis;
+  const present = [...new Set(values)].filter((value) => value != null).sort((a, b) => a - b);
+  const range = axis.range ?? [smallest(present), largest(present)];
+  const [warp, unwarp] = log ? [Math.log10, (it) => 10 ** it] : [Number, Number];
+  const [low, high] = range.map(warp);
+  const floor = values.includes(null) ? GAP_BELOW : 0;
+  const share = (value) =>
+    high > low ? Math.max(0, Math.min(1, (warp(value) - low) / (high - low) || 0)) : 0.5;
+  const placeOf = (value) => (value == null ? 0 : floor + (1 - floor) * share(value));
+  const inRange = present.filter((value) => value >= range[0] && value <= range[1]);
+  const ticks = ticksOf(axis, inRange, range).map(([value, text]) => [placeOf(value), text]);
+
+  /** With as few digits as a screen tells apart. */
+  function boundAt(place, whole) {
+    const value = unwarp(low + ((high - low) * (place - floor)) / (1 - floor));
+    if (present.every(Number.isInteger)) return whole(value);
+    const rounded = Array.from({ length: 16 }, (_, it) => Number(value.toPrecision(it + 2)));
+    return exact(rounded.find((it) => Math.abs(warp(it) - warp(value)) <= (high - low) / 200) ?? value);
+  }
+
+  function conditionsFor(from, to) {
+    const within = present.filter((value) => placeOf(value) >= from && placeOf(value) <= to);
+    if (labels) return within.length ? [["=", within.map((code) => labels[code]).join("|")]] : [];
+    if (high <= low || to < floor) return [];
+    const bounds = [
+      from > floor && [">=", boundAt(from, Math.ceil)],
+      to < 1 && ["<=", boundAt(to, Math.floor)],
+    ];
+    return bounds.filter(Boolean);
+  }
+
   return {
-    name: axis.name,
-    places: axis.values.map(place),
-    ticks: spacedOut(ticksOf(axis, present).map(([value, text]) => [place(value), text])),
-    textAt: (trial) => (axis.labels ? axis.labels[axis.values[trial]] : number(axis.values[trial])) || "none",
+    name,
+    labels,
+    placeOf,
+    conditionsFor,
+    places: values.map(placeOf),
+    ticks: [...(floor ? [[0, none]] : []), ...spacedOut(ticks)],
+    textAt: (trial) =>
+      values[trial] == null ? none : labels ? labels[values[trial]] : short(values[trial], present),
   };
 }
-
-export const bandColor = (band) => color(`band-${band}`);

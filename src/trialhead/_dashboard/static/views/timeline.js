@@ -1,11 +1,10 @@
 // What each slot and rank did, and when.
 
-import { chart, plain, timeAxis, tip } from "th/chart.js";
-import { h, onChange, region } from "th/dom.js";
-import { countOf, duration, percent } from "th/format.js";
+import { chartOf, plain, timeAxis, tip, zoomOf } from "th/chart.js";
+import { h, kept } from "th/dom.js";
+import { countOf, duration, percent, sum } from "th/format.js";
 import { report } from "th/source.js";
-import { color } from "th/theme.js";
-import { card, empty, legend, meter, plainTable } from "th/widgets.js";
+import { card, empty, meter, plainTable } from "th/widgets.js";
 
 const TINTS = {
   waiting: "phase-waiting",
@@ -25,7 +24,7 @@ const nameOf = (phase) => NAMES[phase] ?? phase;
 
 function splitTable(totals) {
   if (!totals.length) return empty("Nothing has started yet.");
-  const whole = (seconds) => HELD.reduce((sum, phase) => sum + (seconds[phase] ?? 0), 0);
+  const whole = (seconds) => sum(HELD.map((phase) => seconds[phase]));
   const phases = HELD.filter((phase) => totals.some(([, seconds]) => seconds[phase]));
   const rows = totals.map(([name, seconds]) => [
     name,
@@ -41,101 +40,74 @@ function splitTable(totals) {
   return plainTable(["Lane", "", ...phases.map((phase) => `>${nameOf(phase)}`)], rows);
 }
 
+function barsOf(phase, bars, time, exact) {
+  const said = ([, start, length, , , label]) =>
+    exact
+      ? tip(label, `${nameOf(phase)}: ${duration(length)}`, `from ${duration(start)}`)
+      : tip(nameOf(phase));
+  const isOutlined = exact && phase === "user code" && bars.length < 400;
+  return {
+    type: "bar",
+    name: phase,
+    orientation: "h",
+    y: bars.map(([lane]) => lane),
+    base: time.scaled(bars.map(([, start]) => start)),
+    x: time.scaled(bars.map(([, , length]) => length)),
+    width: 0.7,
+    customdata: bars.map((bar) => bar[4]),
+    hovertext: bars.map(said),
+    hoverinfo: "text",
+    marker: { color: TINTS[phase], line: { color: "card", width: isOutlined ? 0.6 : 0 } },
+  };
+}
+
+function plotOf({ lanes, bars, failures, end, exact }) {
+  if (!lanes.length) return { absent: "Nothing has started yet." };
+  const [time, byPhase] = [timeAxis(end), Object.groupBy(bars, (bar) => bar[3])];
+  const phases = Object.keys(TINTS).filter((phase) => byPhase[phase]);
+  const marks = {
+    name: "failures",
+    mode: "markers",
+    x: time.scaled(failures.map(([, at]) => at)),
+    y: failures.map(([lane]) => lane),
+    customdata: failures.map(([, , id]) => id),
+    hovertext: failures.map(([, , , label, message]) => tip(label, message)),
+    hoverinfo: "text",
+    marker: { symbol: "triangle-down", size: 13, color: "failed", line: { color: "card", width: 1.5 } },
+  };
+  const labels = { tickvals: [...lanes.keys()], ticktext: lanes.map(plain) };
+  const failed = failures.length ? [["failure", "failed", "triangle-down"]] : [];
+  return {
+    data: [...phases.map((phase) => barsOf(phase, byPhase[phase], time, exact)), marks],
+    layout: {
+      height: 70 + lanes.length * (lanes.length > 16 ? 18 : lanes.length > 8 ? 32 : 48),
+      barmode: "overlay",
+      xaxis: time.axis,
+      yaxis: { ...labels, range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false },
+    },
+    legend: [...phases.map((phase) => [nameOf(phase), TINTS[phase], "box"]), ...failed],
+    scales: { x: time.scale },
+  };
+}
+
 export default {
   name: "timeline",
   title: "Timeline",
-  create(page) {
-    let [zoom, scale] = [{}, null];
-
-    function plotly_relayout(change) {
-      if (report || !Object.keys(change).some((key) => key.startsWith("xaxis"))) return;
-      const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-      zoom = from == null || to == null ? {} : { from: from * scale, to: to * scale };
-      page.refresh();
-    }
-
-    const [plot, key, split] = [
-      chart(200, { plotly_relayout }),
-      region(".legend", legend),
-      region("div", splitTable),
+  describe(page) {
+    const [from, to] = (!report && zoomOf("timeline").x) || [];
+    const answer = kept(`timeline of ${page.run}`, page.ask("timeline", { from, to }));
+    if (!answer?.lanes) return null;
+    const note = [
+      !answer.exact &&
+        `Short spans are merged${report ? ", and the timeline command writes every one" : " until you zoom in"}. `,
+      answer.hidden_lanes > 0 &&
+        `The timeline command's trace has ${countOf(answer.hidden_lanes, "more lane")}. `,
+      h("span.for-mouse", "Drag to zoom in."),
     ];
-    const lanesCard = card("Timeline", {}, plot, key);
-
-    const draw = onChange(({ lanes, bars, failures, end, exact }) => {
-      if (!lanes.length) return plot.blank("Nothing has started yet.");
-      const time = timeAxis([end]);
-      scale = time.scale;
-      const phases = Object.keys(TINTS).filter((phase) => bars.some((bar) => bar[3] === phase));
-      const traces = phases.map((phase) => {
-        const own = bars.filter((bar) => bar[3] === phase);
-        return {
-          type: "bar",
-          name: phase,
-          orientation: "h",
-          y: own.map(([lane]) => lane),
-          base: time.scaled(own.map(([, start]) => start)),
-          x: time.scaled(own.map(([, , length]) => length)),
-          width: 0.7,
-          customdata: own.map((bar) => bar[4]),
-          hovertext: own.map(([, start, length, , , label]) =>
-            exact
-              ? tip(label, `${nameOf(phase)}: ${duration(length)}`, `from ${duration(start)}`)
-              : tip(nameOf(phase)),
-          ),
-          hoverinfo: "text",
-          marker: {
-            color: color(TINTS[phase]),
-            line: {
-              color: color("card"),
-              width: exact && phase === "user code" && own.length < 400 ? 0.6 : 0,
-            },
-          },
-        };
-      });
-      const marks = {
-        name: "failures",
-        mode: "markers",
-        x: time.scaled(failures.map(([, at]) => at)),
-        y: failures.map(([lane]) => lane),
-        customdata: failures.map(([, , id]) => id),
-        hovertext: failures.map(([, , , label, message]) => tip(label, message)),
-        hoverinfo: "text",
-        marker: {
-          symbol: "triangle-down",
-          size: 13,
-          color: color("failed"),
-          line: { color: color("card"), width: 1.5 },
-        },
-      };
-      const labels = { tickvals: lanes.map((_, place) => place), ticktext: lanes.map(plain) };
-      plot.draw([...traces, marks], {
-        height: 70 + lanes.length * (lanes.length > 16 ? 18 : lanes.length > 8 ? 32 : 48),
-        barmode: "overlay",
-        xaxis: { title: time.title, ...(zoom.to != null && { range: time.scaled([zoom.from, zoom.to]) }) },
-        yaxis: { ...labels, range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false },
-      });
-      const failed = failures.length ? [["failure", "failed", "triangle-down"]] : [];
-      key.show([...phases.map((phase) => [nameOf(phase), TINTS[phase], "box"]), ...failed]);
-    });
-
-    return {
-      element: h(
-        ".view",
-        lanesCard,
-        card("Where the time went", { note: "While resources were held" }, split),
-      ),
-      async update() {
-        const answer = await page.ask("timeline", zoom);
-        const coarse = report
-          ? "Short spans are merged. The timeline command writes every one."
-          : "Short spans are merged. Drag to zoom in and see each one.";
-        const hidden = answer.hidden_lanes
-          ? ` ${countOf(answer.hidden_lanes, "more lane")} are in the timeline command's trace.`
-          : "";
-        lanesCard.say((answer.exact ? "Drag to zoom in, double-click to zoom out." : coarse) + hidden);
-        draw(answer);
-        split.show(answer.totals);
-      },
-    };
+    return h(
+      ".view",
+      card("Timeline", { note }, chartOf("timeline", 200, plotOf, answer)),
+      card("Where the time went", { note: "While resources were held" }, splitTable(answer.totals)),
+    );
   },
 };

@@ -1,26 +1,48 @@
 // The drawer with all about one trial.
 
-import { chart, disposeCharts, joined, tip } from "th/chart.js";
-import { fill, h, onChange, region } from "th/dom.js";
-import { bytes, duration, number } from "th/format.js";
+import { chartOf, joined, tip, uprightRule, withSpan } from "th/chart.js";
+import { h } from "th/dom.js";
+import { bytes, duration, exact } from "th/format.js";
 import { icon } from "th/icons.js";
-import { go, linkTo } from "th/route.js";
-import { orAbsent } from "th/source.js";
-import { color } from "th/theme.js";
-import { processChart } from "th/views/process_chart.js";
-import { badge, empty, pairs, plainTable } from "th/widgets.js";
+import { get, getAll, go, linkTo, linkToRun, set, sweepName, toggled } from "th/route.js";
+import { ask, report } from "th/source.js";
+import { pickOf } from "th/views/compare.js";
+import { processPlot } from "th/views/memory.js";
+import { configButtons, configOf, pathsAndCommands, valueList } from "th/views/result.js";
+import { trialsModel } from "th/views/trials.js";
+import { badge, longName, pairs, plainTable, pressable, trialLink } from "th/widgets.js";
 
-const section = (title, ...body) => h("section", h("h3", title), body);
+const CURVES = 4;
+const section = (title, body, tools) =>
+  h("section", { key: title }, h("header", h("h3", longName(title)), h(".tools", tools)), body);
+let [drawer, opener] = [null, null];
 
-function failuresOf({ attempts, ranks }) {
-  return attempts.flatMap(({ number: attempt, failures }) =>
-    failures.map(({ rank, text }) =>
-      section(`Attempt ${attempt} failed${ranks > 1 ? ` on rank ${rank}` : ""}`, h("pre.failure", text)),
-    ),
+/** The focus moves in when it opens, and back when it closes. */
+function takeFocus(element) {
+  if (element === drawer) return;
+  if (document.activeElement !== document.body) opener = document.activeElement;
+  drawer = element;
+  element.focus({ preventScroll: true });
+}
+
+function close() {
+  opener?.focus({ preventScroll: true });
+  go({ trial: null });
+}
+
+addEventListener("keydown", ({ key }) => key === "Escape" && get("trial") && close());
+
+export function failuresOf({ attempts, ranks }) {
+  return attempts.flatMap(({ number, failures }) =>
+    failures.map(({ rank, text }) => ({
+      number,
+      text,
+      title: `Attempt ${number} failed${ranks > 1 ? ` on rank ${rank}` : ""}`,
+    })),
   );
 }
 
-function attemptsOf({ attempts, request, folder, linked_runs }) {
+function attemptsOf({ attempts, request, linked_runs }) {
   const rows = attempts.map((it) => [
     it.number,
     duration(it.began_s),
@@ -29,77 +51,90 @@ function attemptsOf({ attempts, request, folder, linked_runs }) {
     bytes(it.peak),
     it.hosts,
   ]);
-  const facts = [["Asks for", request], ["Folder", folder], ...linked_runs.map((uri) => ["Inner run", uri])];
-  return section(
-    "Attempts",
+  return [
     rows.length > 0 && plainTable(["#", ">Began at", ">Took", ">Reports", ">Memory", "Node"], rows),
-    pairs(facts.filter(([, value]) => value)),
+    pairs([["Asks for", request], ...linked_runs.map((uri) => ["Inner run", uri])]),
+  ];
+}
+
+/** A continued trial's own reports begin after the iteration `inherited`. */
+function curvePlot({ metric, x, y, span }, inherited) {
+  const describe = (at) => tip(exact(y[at]), `${metric} at ${x[at]}`);
+  const style = {
+    mode: x.length < 30 ? "lines+markers" : "lines",
+    line: { color: "accent", width: 2 },
+    marker: { size: 4 },
+  };
+  const layout = {
+    xaxis: { dtick: x.at(-1) < 6 ? 1 : undefined },
+    yaxis: { nticks: 4 },
+    shapes: inherited ? [uprightRule(inherited, { color: "muted", width: 1, dash: "dash" })] : [],
+  };
+  return withSpan({ data: [joined([{ x, y, describe }], style)], layout }, span);
+}
+
+/** A link, if its run is beside this one and still holds that sweep. */
+function parentLink({ run, isSingle }, { trial, address, beside, sweep_id }) {
+  const folder = isSingle ? "" : beside || run.split("/")[0];
+  const head = !report && !(isSingle && beside) && ask("head", { run: folder });
+  const number = 1 + (head?.sweeps?.findIndex(({ id }) => id === sweep_id) ?? -1);
+  if (!number) return `trial ${trial} of ${address}`;
+  const href = linkToRun(sweepName(folder, number, head.sweeps.length), { trial });
+  return h("a", { href }, `trial ${trial} of ${folder || "an earlier sweep"}`);
+}
+
+function details(page, trial) {
+  const curves = trial.plotted.slice(0, CURVES).map((metric) => {
+    const curve = page.ask("curve", { trial: trial.id, metric });
+    return (
+      !curve?.absent &&
+      section(metric, chartOf(`${trial.id}.${metric}`, 130, curvePlot, curve, trial.parent?.iteration))
+    );
+  });
+  return [
+    trial.why && h("p.why", trial.why),
+    trial.parent &&
+      h("p.why", "Continues ", parentLink(page, trial.parent), ` from iteration ${trial.parent.iteration}.`),
+    trial.confirms &&
+      h("p.why", "Runs ", trialLink(trial.confirms), ` again, under the seed ${trial.confirms.seed}.`),
+    failuresOf(trial).map(({ title, text }) => section(title, h("pre.failure", text))),
+    h(".small-charts", curves),
+    section("Config", configOf(trial), configButtons(trial)),
+    trial.metrics.length > 0 && section("Latest values", valueList(trial.metrics, trial.sizes.metrics)),
+    h("section", pathsAndCommands(trial)),
+    trial.memory.attempts.length > 0 &&
+      section("Memory by process", chartOf(`${trial.id}.memory`, 150, processPlot, trial.memory)),
+    section("Attempts", attemptsOf(trial)),
+  ];
+}
+
+/** All that a report has of most trials of a large run. */
+const summary = ({ why, config, metrics }) => [
+  why && h("p.why", why),
+  section("Parameters", valueList(Object.entries(config))),
+  section("Latest values", valueList(Object.entries(metrics))),
+  h("section", h("p.note", "The dashboard also has this trial's curves, attempts and logs.")),
+];
+
+export function trialDrawer(page, id) {
+  const answer = page.ask("trial", { trial: id });
+  const row = report && answer.absent && trialsModel(page).rows.find((it) => it.id === id);
+  const trial = row || answer;
+  const [picked, pick] = [getAll("trials"), pickOf(page.run, id)];
+  const logs = linkTo({ view: "logs", of: id, trial: null, rank: null, before: null, line: null });
+  const actions = trial?.attempts && [
+    pressable("Compare", picked.includes(pick), () => set({ trials: toggled(picked, pick) })),
+    h("a.button", { href: logs }, icon("logs"), "Logs"),
+  ];
+  return h(
+    "aside.drawer",
+    { key: id, "aria-label": "Trial", "data-pane": "trial", tabindex: -1, drawn: takeFocus },
+    h(
+      "header",
+      h(".heading", h("h2", longName(trial?.label ?? id)), trial?.state && badge(trial.state)),
+      actions,
+      h("button.quiet", { onclick: close, "aria-label": "Close" }, icon("close")),
+    ),
+    row ? summary(row) : trial?.absent ? h("p.why", trial.absent) : trial && details(page, trial),
   );
 }
-
-function smallCurves() {
-  const element = h(".small-charts");
-  const lay = onChange((metrics) => {
-    disposeCharts(element);
-    fill(
-      element,
-      metrics.map((metric) => section(metric, chart(130))),
-    );
-  });
-  element.show = onChange((curves) => {
-    lay(curves.map(({ metric }) => metric));
-    element.querySelectorAll(".chart").forEach((plot, place) => {
-      const { metric, x, y } = curves[place];
-      const describe = (at) => tip(number(y[at]), `${metric} at ${x[at]}`);
-      const style = {
-        mode: x.length < 30 ? "lines+markers" : "lines",
-        line: { color: color("accent"), width: 2 },
-        marker: { size: 4 },
-      };
-      plot.draw([joined([{ x, y, describe }], style)], {
-        xaxis: { dtick: x.at(-1) < 6 ? 1 : undefined },
-        yaxis: { nticks: 4 },
-      });
-    });
-  });
-  return element;
-}
-
-export default {
-  create(page) {
-    const id = page.route.trial;
-    const close = h(
-      "button.quiet",
-      { onclick: () => go({ trial: null }), "aria-label": "Close" },
-      icon("close"),
-    );
-    const logs = h("a.button", { href: linkTo({ view: "logs", of: id, trial: null }) }, icon("logs"), "Logs");
-    const heading = region(".heading", (label, state) => [h("h2", label), state && badge(state)]);
-    const top = region("div", (why, attempts, ranks) => [
-      why && h("p.why", why),
-      failuresOf({ attempts, ranks }),
-    ]);
-    const values = region("div", (config, metrics) => [
-      section("Config", config.length ? pairs(config) : empty("Empty.")),
-      metrics.length > 0 && section("Last result", pairs(metrics)),
-    ]);
-    const [curves, processes, attempts] = [smallCurves(), processChart(150), region("div", attemptsOf)];
-    const memory = section("Memory by process", processes);
-    memory.hidden = true;
-    return {
-      element: h(".sheet", h("header", heading, logs, close), top, curves, values, memory, attempts),
-      async update() {
-        const answer = await page.ask("trial", { trial: id }).catch(orAbsent);
-        heading.show(answer.label ?? id, answer.state);
-        const failed = (answer.attempts ?? []).filter(({ failures }) => failures.length);
-        top.show(answer.absent ?? answer.why, failed, answer.ranks);
-        if (answer.absent) return;
-        curves.show(answer.curves);
-        values.show(answer.config, answer.metrics);
-        memory.hidden = answer.memory.t.length === 0;
-        processes.show(answer.memory);
-        attempts.show({ ...answer, curves: null, memory: null });
-      },
-    };
-  },
-};
