@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +16,13 @@ from trialhead._os import cgroups, process_trees
 
 INTERVAL_S = 0.2
 SPARE_SHARE = 0.05  # Act while this much is left: the kernel's killer would pick for us, and say nothing.
+_READING_SHARE = 0.01  # Of a core, for each process. Reading its PSS also holds up its page faults.
+
+
+class _Exact(NamedTuple):
+    memory: ProcessMemory
+    rss: int
+    next_at: float
 
 
 class MemoryMonitor:
@@ -27,7 +36,7 @@ class MemoryMonitor:
     ) -> None:
         self._spare = spare_share
         self._node, self._limit, self._pids, self._deliver = node, limit, pids, deliver
-        self._exact: dict[int, tuple[int, ProcessMemory]] = {}  # By pid, with the RSS at that time.
+        self._exact: dict[int, _Exact] = {}  # By pid.
         self._stop = threading.Event()
 
     def start(self) -> None:
@@ -65,21 +74,24 @@ class MemoryMonitor:
         limits = [max(_used(workers) + free - size * self._spare, size * self._spare) for size, free in rooms]
         return MemoryReading(self._node, int(min(*limits, self._limit or machine.total)), workers)
 
-    def _measure(self, pid: int, known: Mapping[int, tuple[int, ProcessMemory]]) -> ProcessMemory | None:
+    def _measure(self, pid: int, known: Mapping[int, _Exact]) -> ProcessMemory | None:
         """Forks share most of their RSS, so PSS decides. It is slow to read, so RSS says when to."""
         import psutil
 
         try:
             process = psutil.Process(pid)
             rss = process.memory_info().rss
-            if pid in known and abs(rss - known[pid][0]) <= rss * 0.02:
-                self._exact[pid] = known[pid]
-            else:
-                full = process.memory_full_info()
-                self._exact[pid] = (rss, ProcessMemory(pid, process.name(), getattr(full, "pss", full.uss)))
+            exact = known.get(pid)
+            if not exact or (abs(rss - exact.rss) > rss * 0.02 and time.monotonic() >= exact.next_at):
+                began, full = time.thread_time(), process.memory_full_info()
+                next_at = time.monotonic() + (time.thread_time() - began) / _READING_SHARE
+                exact = _Exact(
+                    ProcessMemory(pid, process.name(), getattr(full, "pss", full.uss)), rss, next_at
+                )
         except psutil.Error:
             return None
-        return self._exact[pid][1]
+        self._exact[pid] = exact
+        return replace(exact.memory, size=max(0, exact.memory.size + rss - exact.rss))
 
 
 def _used(workers: Mapping[int, tuple[ProcessMemory, ...]]) -> int:
