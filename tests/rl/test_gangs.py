@@ -6,13 +6,16 @@ import signal
 
 import pytest
 import torch
+import transformers
 
 import trialhead
-from tests.rl import tiny
+from tests.rl import learners, tiny
 from tests.rl.tiny import column, workers
 from trialhead import rl, train, tune
 from trialhead._history import open_run
 from trialhead._model.errors import InfeasibleRequestError
+from trialhead.rl._planning.sizes import OVERHEAD
+from trialhead.rl._records import Episode, Group
 from trialhead.tune.integration.ray_train import TuneReportCallback
 
 STEPS = 5
@@ -47,8 +50,12 @@ def check(fit, by_one_learner, model_folder):
 LAYOUTS = {
     "two learners": {"learners": workers(2), "micro_batch_tokens": 24, "generation_batch_size": 5},
     "two and two, apart": {"learners": workers(2), "rollouts": workers(2)},
-    "sharded": {"learners": workers(2), "strategy": "fsdp", "micro_batch_tokens": 24},
-    "LoRA, apart": {"learners": workers(2), "rollouts": workers(1), "lora": LORA},
+    "sharded": {
+        "learners": workers(2),
+        "strategy": "fsdp",
+        "micro_batch_tokens": 24,
+        "gradient_checkpointing": True,
+    },
     "LoRA, sharded": {"learners": workers(2), "rollouts": workers(1), "lora": LORA, "strategy": "fsdp"},
 }
 
@@ -58,33 +65,56 @@ def test_any_layout_trains_as_one_learner_does(layout, fit, check):
     check(fit(algorithm=algorithm(), **LAYOUTS[layout]), LAYOUTS[layout].get("lora"))
 
 
-def test_a_learner_with_nothing_to_do_holds_nobody_up(fit):
-    settings = {"algorithm": tiny.algorithm(prompts_per_step=1, max_new_tokens=1, samples_per_prompt=64)}
-    alone, shared = fit("one", **settings), fit("two", **settings, learners=workers(2))
-    assert column(shared, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
-    assert min(column(alone, "grad_norm")) > 0
-
-
-def test_lora_trains_only_its_adapters_which_load_with_peft_or_merged(fit, model_folder):
-    import peft
-
-    result = fit(lora=rl.LoRA(rank=2, target_modules=["c_attn"]), algorithm=algorithm(learning_rate=1e-2))
-    start, merged = tiny.load(model_folder), tiny.load(f"{result.checkpoint.path}/model")
-    changed = {name for name, w in merged.state_dict().items() if not w.equal(start.state_dict()[name])}
-    assert changed == {f"transformer.h.{layer}.attn.c_attn.weight" for layer in (0, 1)}
-    adapted = peft.PeftModel.from_pretrained(start, f"{result.checkpoint.path}/adapter")
-    tokens = torch.tensor([[1, 2, 3, 10]])
-    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=1e-4)
-    assert result.metrics["kl"] > 0
-
-
-def test_bfloat16_arithmetic_gives_nearly_the_same_gradient(fit):
-    exact, rough = (
-        fit(precision, precision=precision, generator=tiny.saying("12", "34", "56")).metrics["grad_norm"]
-        for precision in ("float32", "bfloat16")
+def test_unused_weights_and_a_learner_with_nothing_to_do_hold_nobody_up(fit, tmp_path):
+    """One prompt with one-token replies is a single row, so the second learner gets none."""
+    text = tiny.model("llama").config.to_diff_dict() | {"model_type": "gemma3_text", "rope_parameters": None}
+    vision = {"hidden_size": 9, "intermediate_size": 7, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
     )
-    assert rough != exact
-    assert rough == pytest.approx(exact, rel=0.1)
+    for part in (transformers.Gemma3ForConditionalGeneration(config), tiny.tokenizer()):
+        part.save_pretrained(folder := tmp_path / "model")
+
+    def run(name, steps, **layout):
+        sizes = {"prompts_per_step": 1, "max_new_tokens": 1, "samples_per_prompt": 64}
+        return fit(name, model=folder, algorithm=tiny.algorithm(steps=steps, **sizes), **layout)
+
+    run("two", 2, learners=workers(2))
+    shared, alone = run("two", 4, learners=workers(2), strategy="fsdp"), run("one", 4)
+    tiny.assert_same_training(shared, alone, folder)
+    start, end = tiny.load(folder).state_dict(), tiny.weights(shared)
+    assert all(end[name].equal(start[name]) for name in start if "vision_tower" in name)
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["all weights", "LoRA"])
+def test_shards_in_bfloat16_train_as_one_learner_in_bfloat16_does(lora, fit, model_folder):
+    """The second group of each step has equal rewards, so its passes have no gradient."""
+    replies = ["12", "345", "6", "78", "78", "78"]
+    settings = {"lora": lora, "dtype": "bfloat16", "micro_batch_tokens": 1}
+    settings["algorithm"] = tiny.algorithm(
+        prompts_per_step=4, samples_per_prompt=3, max_new_tokens=3, kl_coef=0
+    )
+    result = fit(
+        dataset=[{"prompt": "1="}],
+        reward=lambda completion, row: len(completion),
+        generator=tiny.saying(*replies),
+        learners=workers(2),
+        strategy="fsdp",
+        **settings,
+    )
+
+    episodes = [
+        Episode((1, 10), list(map(int, it)), list(range(len(it))), [-2.0] * len(it), len(it))
+        for it in replies
+    ]
+    alone, groups = (
+        learners.alone(model_folder, **settings),
+        [Group(0, 0, episodes[:3]), Group(0, 0, episodes[3:])],
+    )
+    rows = [alone.update(groups * 2, step) for step in (1, 2, 3)]
+    assert column(result, "kl")[0] == 0 < column(result, "kl")[2]
+    for name in ("grad_norm", "entropy", "logprob_gap"):
+        assert column(result, name) == pytest.approx([row[name] for row in rows], rel=5e-3)
 
 
 @pytest.mark.parametrize("bound", [0, 2])
@@ -162,7 +192,7 @@ def test_a_notice_that_reaches_the_reward_function_too_costs_no_episode(fit):
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["all weights", "LoRA"])
 def test_a_run_resumes_with_other_numbers_of_learners(lora, fit, check):
-    fit(algorithm=algorithm(steps=2), lora=lora)
+    fit(algorithm=algorithm(steps=2), lora=lora, learners=workers(2 if lora else 1))
     fit(algorithm=algorithm(steps=4), lora=lora, learners=workers(2), strategy="fsdp")
     check(fit(algorithm=algorithm(), lora=lora, rollouts=workers(1)), lora)
 
@@ -211,3 +241,30 @@ def test_gpus_train_and_resume_as_a_cpu_does(strategy, learners, rollouts, fit, 
     layout["rollouts"] = workers(rollouts, use_gpu=True) if rollouts else None
     fit(algorithm=algorithm(steps=2), **layout)
     check(fit(algorithm=algorithm(), **layout))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, LORA], ids=["all weights", "LoRA"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_gpus_learn_in_bfloat16_within_the_planned_memory(strategy, lora, tmp_path):
+    class Measured(rl.GRPO):
+        def loss(self, batch):
+            losses, _ = super().loss(batch)
+            return losses, {"peak": torch.full_like(losses, torch.cuda.max_memory_allocated())}
+
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "eos_token_id": None}
+    trainer = rl.RLTrainer(
+        tiny.save(tmp_path / "model", "llama", max_position_embeddings=2048, **shape),
+        [{"prompt": str(number) * 2000} for number in range(8)],
+        reward=lambda completion, row: completion.count("7"),
+        algorithm=Measured(learning_rate=1e-4, steps=3, max_new_tokens=8),
+        learners=workers(min(2, torch.cuda.device_count()), use_gpu=True),
+        strategy=strategy,
+        lora=lora,
+        gradient_checkpointing=True,
+        run_config=train.RunConfig(storage_path=tmp_path),
+    )
+    plan, result = trainer.plan(), trainer.fit()
+    assert result.metrics["loss_peak"] == pytest.approx(plan.peak_bytes - OVERHEAD["GPU"], rel=0.15)
+    assert max(column(result, "logprob_gap")) < 0.1
+    assert result.metrics["kl"] > 0

@@ -4,11 +4,12 @@ from trialhead.rl.algorithms import CISPO, DAPO, GRPO, GSPO, RLOO, Algorithm, Dr
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.errors import EpisodeError, RowError
 from trialhead.rl.generation import VLLM, Completion, GenerationRequest, Generator
+from trialhead.rl.plan import NotEnoughMemoryError, Plan
 from trialhead.rl.reward import Reward
 from trialhead.rl.trainer import RLTrainer, load_model
 
 __all__ = [
     "CISPO", "DAPO", "GRPO", "GSPO", "RLOO", "VLLM", "Algorithm", "Completion", "DrGRPO", "EpisodeError",
-    "Evaluation", "GenerationRequest", "Generator", "LoRA", "RLTrainer", "Reward", "RowError", "Sandbox",
-    "TokenBatch", "load_model",
+    "Evaluation", "GenerationRequest", "Generator", "LoRA", "NotEnoughMemoryError", "Plan", "RLTrainer",
+    "Reward", "RowError", "Sandbox", "TokenBatch", "load_model",
 ]  # fmt: skip

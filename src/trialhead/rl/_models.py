@@ -81,7 +81,7 @@ def load_model(spec: RunSpec, dtype: torch.dtype = torch.float32, device: torch.
 def load_for_sampling(spec: RunSpec, device: torch.device) -> Any:
     model = load_model(spec, dtype := compute_dtype(spec, device), device)
     if spec.lora:
-        round_adapters(model, dtype)
+        cast_adapters(model, dtype)
     return model
 
 
@@ -117,7 +117,7 @@ def without_wrapper(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def round_adapters(model: Any, dtype: torch.dtype) -> None:
+def cast_adapters(model: Any, dtype: torch.dtype) -> None:
     for name, weight in trainable(model).items():
         parent, _, own = name.rpartition(".")
         setattr(model.get_submodule(parent), own, torch.nn.Parameter(weight.detach().to(dtype)))
@@ -214,6 +214,7 @@ def _with_adapters(model: Any, config: Any, wanted: Sequence[str] | None = None)
     for target in wanted or ():  # PEFT is content once any one of them matches.
         if not any(f".{name}".endswith(f".{target}") for name in adapted):
             raise ValueError(f"target_modules has {target!r}, and the model has no such layer. Drop it.")
+    cast_adapters(model, torch.float32)  # PEFT leaves `modules_to_save` in the model's dtype.
     return model.eval()
 
 

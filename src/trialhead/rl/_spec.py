@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -15,6 +15,14 @@ from trialhead.rl.generation import VLLM, Generator
 
 # A rollout worker waits out whole updates and checkpoints. A dead rank is noticed by the runtime, at once.
 COLLECTIVE_TIMEOUT_S = 24 * 3600
+
+
+class Device(NamedTuple):
+    """What a worker computes on."""
+
+    kind: str  # "GPU" or "CPU".
+    dtype: str
+    memory: float | None  # What it may use, if that is known.
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
@@ -46,3 +54,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     max_episode_bytes: int
     measure_kl: bool
     seed: int
+    gpu_shares: tuple[float, float]  # Of a learner, and of a worker that samples.
+    worker_memory: float | None
+    automatic: frozenset[str]  # The settings that the user left for planning to choose.
+    planned_for: tuple[Device, Device] | None = None
+    plan_text: str = ""

@@ -181,9 +181,9 @@ class Algorithm(abc.ABC):
             batch: Some of a minibatch's sequences. Which ones depends on the number of learners.
         """
 
-    def _learns_from_advantages_alone(self) -> bool:
-        """Whether a token whose advantage is 0 is known to have no gradient."""
-        return not self.kl_coef and type(self).loss in (GRPO.loss, GSPO.loss, CISPO.loss)
+    def _has_built_in_loss(self) -> bool:
+        """Those use no entropy, and give no gradient to a token whose advantage is 0."""
+        return type(self).loss in (GRPO.loss, GSPO.loss, CISPO.loss)
 
     def _rewards(self, group: Sequence[Episode]) -> list[float]:
         return [episode.reward for episode in group]

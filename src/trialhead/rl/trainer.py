@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -12,12 +13,14 @@ from trialhead._model.capture import short_repr
 from trialhead._model.checks import check_choice, check_count, check_type
 from trialhead._model.errors import MissingExtraError
 from trialhead._model.resources import Request
+from trialhead.rl._checks import check_number
 from trialhead.rl._envs.task import OnFailure, make_task
 from trialhead.rl._rows import Row, read_rows
 from trialhead.rl._spec import RunSpec
 from trialhead.rl.algorithms import GRPO, Algorithm
 from trialhead.rl.config import Evaluation, LoRA, Sandbox
 from trialhead.rl.generation import VLLM, Generator
+from trialhead.rl.plan import Plan
 from trialhead.rl.reward import Reward
 from trialhead.train.config import LoggingConfig, RunConfig, ScalingConfig, check_ours
 
@@ -68,7 +71,11 @@ class RLTrainer:
         max_prompt_tokens: By default, the model's context less `max_new_tokens`.
         long_prompts: "drop" leaves out prompts over `max_prompt_tokens`, rather than raising.
         micro_batch_tokens: The most in one pass of a learner, padding included. It doesn't alter the update.
-        gradient_checkpointing: Computes each layer again in the backward pass, to save memory.
+            By default 2,048, or fewer if memory is short.
+        gradient_checkpointing: Computes each layer again in the backward pass, to save memory. By default,
+            only if memory is short.
+        worker_memory: The bytes that each worker may use of its GPU, or of RAM if it has none. By default,
+            what there is. `math.inf` turns planning off.
         generation_batch_size: The most replies that a worker samples at once.
         measure_kl: With `kl_coef=0`, False spares the reference model, and drops the metric `kl`.
         generator: What samples, in place of the built-in sampler: `rl.VLLM(...)`, or a function of
@@ -106,8 +113,9 @@ class RLTrainer:
         max_episode_bytes: int = 1 << 30,
         max_prompt_tokens: int | None = None,
         long_prompts: Literal["error", "drop"] = "error",
-        micro_batch_tokens: int = 2048,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool | None = None,
+        worker_memory: float | None = None,
         generation_batch_size: int = 256,
         measure_kl: bool = True,
         generator: VLLM | Callable[[Any, Any], Generator] | None = None,
@@ -128,6 +136,16 @@ class RLTrainer:
         check_choice("measure_kl", measure_kl, (True, False))
         if max_prompt_tokens is not None:
             check_count("max_prompt_tokens", max_prompt_tokens)
+        if worker_memory is not None and worker_memory != math.inf:
+            check_number("worker_memory", worker_memory, above=True)
+            if worker_memory < 1e6:
+                raise ValueError(f"worker_memory is {worker_memory!r}. Give bytes, such as 80e9 for 80 GB.")
+        open_to_choice = {
+            "micro_batch_tokens": micro_batch_tokens,
+            "gradient_checkpointing": gradient_checkpointing,
+        }
+        if micro_batch_tokens is None:
+            micro_batch_tokens = 2048
         is_factory = callable(generator) and cast(object, generator) is not VLLM
         if not (generator is None or isinstance(generator, VLLM) or is_factory):
             raise TypeError(
@@ -196,21 +214,35 @@ class RLTrainer:
             max_episode_bytes=check_count("max_episode_bytes", max_episode_bytes, least=0),
             measure_kl=measure_kl,
             seed=check_count("seed", seed, least=0),
+            gpu_shares=(learners.num_gpus_per_worker, (rollouts or learners).num_gpus_per_worker),
+            worker_memory=worker_memory,
+            automatic=frozenset(name for name, value in open_to_choice.items() if value is None),
         )
+
+    def plan(self) -> Plan:
+        """Estimates each worker's memory, and tries the chat template and the reward. It takes no GPU.
+
+        It reads the model's config and tokenizer but no weights, and takes some seconds. A fault in the
+        template or the reward is raised. A run that doesn't fit is not: see `Plan.fits`.
+        """
+        from trialhead.rl._planning import devices, process
+
+        self._check_picklable()
+        return process.plan(self._spec, *devices.expected_devices(self._spec), tries_task=True)[1]
 
     def fit(self) -> Result:
         """Trains, or resumes the run of the same name. Raises `TrainingFailedError` once retries are spent.
 
-        The checkpoint's `model/` folder loads with Transformers' `from_pretrained`.
+        It chooses the settings that were left open as `plan` does, and raises `NotEnoughMemoryError` if none
+        fit. The last checkpoint's `model/` folder loads with Transformers' `from_pretrained`.
         """
-        from trialhead._project import code
         from trialhead.rl._backend import RLBackend
+        from trialhead.rl._planning.devices import settle_ahead
         from trialhead.train._run.fit import fit
         from trialhead.train._run.program import TrainProgram
 
-        spec, backend = self._spec, RLBackend(self._spec)
-        theirs = {**spec.task.arguments, "generator": spec.generator}
-        code.pack(theirs, "An argument of RLTrainer", theirs)  # Only to name what can't be pickled.
+        self._check_picklable()
+        backend = RLBackend(spec := settle_ahead(self._spec))
         log_level = (self._run_config.logging_config or LoggingConfig()).log_level.upper()
         program = TrainProgram(backend.rl_training, (), backend, log_level=log_level)
         settings = {
@@ -223,6 +255,13 @@ class RLTrainer:
             "seed": spec.seed,
         }
         return fit(program, self._learners, self._run_config, settings, None, self._request, spec.learners)
+
+    def _check_picklable(self) -> None:
+        from trialhead._project import code
+
+        spec = self._spec
+        theirs = {**spec.task.arguments, "generator": spec.generator, "algorithm": spec.algorithm}
+        code.pack(theirs, "An argument of RLTrainer", theirs)
 
 
 def load_model(checkpoint: Checkpoint | str | os.PathLike[str]) -> Any:

@@ -123,14 +123,14 @@ class Learner:
         exact = _models.trainable(model if stored == dtype else load(stored, ranks.device))
         exact = {name: weight.detach() for name, weight in exact.items()}
         if spec.lora:
-            _models.round_adapters(model, dtype)
+            _models.cast_adapters(model, dtype)
         rounded = [name for name, it in _models.trainable(model).items() if it.dtype != torch.float32]
         return model, scored(model), {name: exact[name] for name in rounded}
 
     def _passes(self, examples: Sequence[Example]) -> list[_Pass]:
         """Examples that can have no gradient are only measured. AdamW moves on even if all are such."""
         kinds: dict[bool, list[Example]] = {False: [], True: []}
-        may_skip = self._algorithm._learns_from_advantages_alone()
+        may_skip = self._algorithm._has_built_in_loss() and not self._algorithm.kl_coef
         for example in examples:
             kinds[not may_skip or any(example.advantages)].append(example)
         kinds[True] = kinds[True] or [kinds[False].pop()]
@@ -187,6 +187,8 @@ class Learner:
         if each.reference is not None:
             measured["kl"] = kl_divergence(scores.logprobs, each.reference)
             loss = loss + algorithm.kl_coef * (measured["kl"] * tokens.kl_weights).sum()
+        # What a chunk computes again is freed only by a backward pass through all of it, used or not.
+        loss = loss + 0 * scores.entropies.sum()
         if each.has_gradient:  # The learners' gradients are averaged, and we want their sum.
             torch.autograd.backward(loss * self._spec.learners)
         sums = {name: values.detach().float().sum() for name, values in measured.items()}

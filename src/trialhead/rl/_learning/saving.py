@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from trialhead.rl import _models
+from trialhead.rl._episodes.chat import Chat
 from trialhead.rl._learning import sharding
 from trialhead.rl._learning.learner import Learner
 from trialhead.rl._notes import note
@@ -65,9 +66,7 @@ def open_learner(spec: RunSpec, ranks: Ranks, folder: str | None) -> tuple[Learn
     return learner, progress
 
 
-def save(
-    folder: str, spec: RunSpec, learner: Learner, tokenizer: Any, progress: Progress, final: bool
-) -> None:
+def save(folder: str, spec: RunSpec, learner: Learner, chat: Chat, progress: Progress, final: bool) -> None:
     """Every learner calls it, with a folder of its own."""
     is_first, model = learner.ranks.rank == 0, os.path.join(folder, "model")
     state = _optimizer_tensors(learner, list(learner.optimizer.states))
@@ -80,7 +79,8 @@ def save(
         _write_model(model, learner)
     if is_first:
         if final or not spec.lora:
-            tokenizer.save_pretrained(model)
+            chat.tokenizer.save_pretrained(model)
+            _generation_config(learner, chat).save_pretrained(model)
         Path(folder, _PROGRESS).write_bytes(msgspec.json.encode(progress))
 
 
@@ -125,8 +125,16 @@ def _write_model(folder: str, learner: Learner) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = config.get_text_config().dtype = torch.float32
     config.architectures = [type(model).__name__]
-    for each in (config, model.generation_config):
-        each.save_pretrained(folder)
+    config.save_pretrained(folder)
+
+
+def _generation_config(learner: Learner, chat: Chat) -> Any:
+    """When it is deployed, the model must stop at each token that ended its turns in training."""
+    config = copy.deepcopy(learner.model.generation_config)
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if added := sorted(chat.end_tokens - set(ends)):
+        config.eos_token_id = [end for end in ends if end is not None] + added
+    return config
 
 
 def _optimizer_tensors(learner: Learner, names: list[str]) -> dict[str, Tensor]:

@@ -65,6 +65,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = _models.without_wrapper(model)
         self._temperature, self._top_p = algorithm.temperature, algorithm.top_p
+        self._trains_entropy = not algorithm._has_built_in_loss()
         self._chunk = max(1, CHUNK_LOGITS // self.model.config.get_text_config().vocab_size)
         head = self.model.get_output_embeddings()
         self._bodies = [
@@ -133,6 +134,7 @@ class Scorer(nn.Module):
         chosen = logprobs[slots, ids]
         entropies = kept = torch.zeros_like(chosen)
         if not logprobs_only:
+            logprobs = logprobs if self._trains_entropy else logprobs.detach()
             probabilities = logprobs.exp()
             if self._top_p < 1:
                 kept = _nucleus_mass(probabilities.detach(), self._top_p).log()[slots]

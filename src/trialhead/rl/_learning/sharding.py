@@ -22,10 +22,14 @@ def shard(scorer: Scorer, values: Mapping[str, Tensor], ranks: Ranks, dtype: tor
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     names = {module: f"{name}." if name else "" for name, module in scorer.model.named_modules()}
     exact = getattr(scorer.model, "_keep_in_fp32_modules_strict", None) or ()
+    trains = any(weight.requires_grad for weight in scorer.parameters())
+    frozen = (
+        torch.float32 if trains and torch.__version__ < "2.8" else dtype
+    )  # Until then, one dtype a layer.
 
     def received(name: str, empty: Tensor) -> Tensor:
         if isinstance(empty, nn.Parameter):
-            kind = torch.float32 if empty.requires_grad else dtype
+            kind = torch.float32 if empty.requires_grad else frozen
         else:
             kind = torch.float32 if any(part in name for part in exact) else empty.dtype
         tensor = torch.empty(empty.shape, dtype=kind, device=ranks.device)

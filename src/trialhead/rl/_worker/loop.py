@@ -134,7 +134,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(scratch_folder("rl-checkpoint-")) if save else None
             if folder:
-                saving.save(folder, spec, self._learner, self._chat.tokenizer, progress, self._is_finished())
+                saving.save(folder, spec, self._learner, self._chat, progress, self._is_finished())
             train.report(
                 row if self._is_first else {}, train.Checkpoint.from_directory(folder) if folder else None
             )

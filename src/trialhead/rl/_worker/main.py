@@ -17,6 +17,7 @@ from trialhead.rl._generators.create import create_generator
 from trialhead.rl._learning import saving
 from trialhead.rl._learning.learner import Learner
 from trialhead.rl._notes import note
+from trialhead.rl._planning.devices import settle_in_gang
 from trialhead.rl._ranks import Ranks
 from trialhead.rl._rollouts.placement import ColocatedRollouts, RemoteRollouts, Rollouts, RolloutWorker
 from trialhead.rl._rollouts.runner import EpisodeRunner
@@ -28,7 +29,7 @@ from trialhead.train._run.program import active_session
 
 def work(spec: RunSpec, pool: SandboxPool) -> None:
     with contextlib.ExitStack() as cleanup:
-        rank = _Rank(spec, pool, cleanup)
+        rank = _Rank(settle_in_gang(spec), pool, cleanup)
         if dist.get_rank() < spec.learners:
             rank.learn()
         else:
