@@ -16,7 +16,7 @@ from trialhead import rl, train
 from trialhead._history import open_run
 from trialhead.rl._generators.vllm_client import VLLMGenerator
 
-PYTHON = os.environ["VLLM_PYTHON"]
+PYTHON = os.environ["PYTHON_WITH_VLLM"]
 ON_GPU = torch.cuda.is_available()
 VLLM = rl.VLLM(python=PYTHON, gpu_memory_utilization=0.2 if ON_GPU else None)
 

@@ -22,7 +22,7 @@ _SET_BY_THE_RUN = {
     "logprobs_mode": "The learner needs the log-probabilities that were drawn from",
     "generation_config": "The algorithm says how to sample",
     "override_generation_config": "The algorithm says how to sample",
-    "skip_tokenizer_init": "It follows from the algorithm's stop",
+    "skip_tokenizer_init": "Stop strings need the tokenizer",
     "enable_sleep_mode": "vLLM sleeps whenever it shares a GPU with a learner",
     "enable_lora": "Give RLTrainer(lora=...)",
     "max_lora_rank": "Give RLTrainer(lora=...)",

@@ -180,7 +180,6 @@ def _engine_arguments(
         "enable_sleep_mode": sleeps and device.type == "cuda",
         "logprobs_mode": "processed_logprobs",  # The default ignores the temperature.
         "generation_config": "vllm",  # The default takes top-k and the like from the model's folder.
-        "skip_tokenizer_init": not spec.algorithm.stop,
     }
     if lora:
         rank = max(lora.r, *lora.rank_pattern.values(), 1)
