@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from trialhead._model import events as ev
 from trialhead._model.resources import Node, Request, Slot, Wait
@@ -267,6 +268,23 @@ class RunState(Struct):
     def confirms(self, job: str) -> tuple[str, int] | None:
         """The leader that the job runs again, and its seed. None for any other job."""
         return self.confirmation.runs.get(job) if self.confirmation else None
+
+    def set_status(self, job: Job, status: Status, t: float) -> None:
+        """Only for the fold, like `plan`."""
+        if (self.pending.pop(job.id, None) or self.paused.pop(job.id, None)) and status != "RUNNING":
+            job.earlier_waits += ((job.queued_at, t),)
+        self.counts[job.status] -= 1
+        self.counts[status] = self.counts.get(status, 0) + 1
+        job.status, job.wait = status, None
+        if status in ("PENDING", "PAUSED"):
+            (self.pending if status == "PENDING" else self.paused)[job.id] = job
+            job.queued_at = t
+
+    def plan(self, searched: int | None) -> None:
+        """Takes how many jobs the search is to make."""
+        added = len(self.steering.added) + len(self.steering.to_add) if self.steering else 0
+        reruns = len(self.confirmation.runs) if self.confirmation else 0
+        self.spec = replace(self.spec, planned_jobs=None if searched is None else searched + added + reruns)
 
 
 class Records(Protocol):
