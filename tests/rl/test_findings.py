@@ -67,7 +67,7 @@ def test_learners_that_wait_for_a_slow_reward_are_found(findings):
 
     algorithm = tiny.algorithm(prompts_per_step=1, samples_per_prompt=2)
     found = findings(reward=slow, rollouts=workers(1), algorithm=algorithm, generator=tiny.saying("1", "2"))
-    assert warnings(found) == {"rl-waiting-for-rollouts"}
+    assert warnings(found) == {"rl-waiting-for-rollouts", "rl-sampler-gap"}  # Its log-probs are made up.
     assert "max_staleness=1" in found["rl-waiting-for-rollouts"].fix
 
 
