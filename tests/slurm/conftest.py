@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.slurm.site import NODES, PARTITIONS, Site
+from tests.slurm.login import NODES, PARTITIONS, Site
 from tests.support.slurm_cluster import Sandbox
 
-AT_ONCE = 9
+AT_ONCE = 10
 
 
 def _start(cluster, scenarios):

@@ -115,7 +115,7 @@ def gang():
                 checkpoint.set_metadata({"step": step})
                 train.report({"step": step}, checkpoint=checkpoint)
 
-    scaling = train.ScalingConfig(num_workers=2, placement_strategy="SPREAD")
+    scaling = train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
     config = train.RunConfig(storage_path="runs", checkpoint_config=train.CheckpointConfig(num_to_keep=1))
     result = train.DataParallelTrainer(loop, scaling_config=scaling, run_config=config).fit()
     say("counted", {"errors": 0, "steps": [list(range(1, result.metrics["step"] + 1))]})
@@ -127,6 +127,10 @@ def never_saves():
         time.sleep(3600)
 
     tune.Tuner(trial, run_config=tune.RunConfig(name="stuck", storage_path="runs")).fit()
+
+
+def totals():
+    say("totals", trialhead.cluster_resources())
 
 
 def survey():
@@ -211,7 +215,14 @@ def many_short_trials():
                 time.sleep(0.2)
 
     trialhead.init(
-        "slurm", slurm_options={"partition": "gpu", "comment": "$(touch hacked); `x` a"}, max_nodes=2
+        "slurm",
+        slurm_options={
+            "partition": "gpu",
+            "account": "lab",
+            "time": "4:00:00",
+            "comment": "$(touch hacked); `x` a",
+        },
+        max_nodes=2,
     )
     results = tune.Tuner(
         tune.with_resources(trial, {"cpu": 1}),

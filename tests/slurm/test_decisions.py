@@ -191,13 +191,14 @@ def test_jobs_are_as_large_as_what_waits_and_none_is_asked_for_twice():
         ({"limit_s": math.inf}, "", True, 4590, None),
         ({"preempted_at": 2000.0, "end": 2060.0}, "", False, 2000, ("preempted", 40)),
         ({"state": "COMPLETING"}, "*** JOB 7 ON a CANCELLED AT 9 ***", True, 4590, ("cancelled", 20)),
+        ({"state": "COMPLETING", "preempted_at": 1990.0}, "CANCELLED AT", True, 2000, ("cancelled", 20)),
         ({"state": "COMPLETING", "reason": "TimeLimit"}, "", True, 4600, ("time-limit", 20)),
         ({"state": "COMPLETING", "restarts": 1}, "", True, 2000, ("requeued", 20)),
         ({"restarts": 1}, "CANCELLED AT 9 DUE TO NODE FAILURE", True, 2000, ("node-lost", 20)),
     ],
 )
 def test_why_a_job_ends_and_how_long_its_trials_have(changes, said, warned, now, expected, monkeypatch):
-    monkeypatch.setattr(client, "config", lambda: client.Config(30, True, True, True))
+    monkeypatch.setattr(client, "config", lambda: client.Config(30, True, True))
     ending = job.ending_of(replace(JOB, **changes), 0, said, warned, now, job.notice_s(3600))
     assert (ending and (ending.reason.kind, ending.grace_s)) == expected
 

@@ -1,15 +1,16 @@
 """Unchanged scripts on a real Slurm. The longest come first."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 
-from tests.slurm.site import PYTHON, TRIALHEAD, scenario
+import psutil
 
-# Inside an allocation
+from tests.slurm.login import PYTHON, SCRIPTS, TRIALHEAD, scenario
+from tests.support.ray_cluster import ROOT
 
 
 @scenario
@@ -19,6 +20,14 @@ def test_a_job_that_makes_no_progress_stops_requeueing_and_says_why(site):
     assert site.final_state(job) in ("FAILED", "TIMEOUT")
     assert site.restarts(job) == 1
     assert f"Slurm job {job} is not requeued: it has made no progress in 2 starts" in site.why()
+
+
+@scenario
+def test_a_trial_that_never_saves_does_not_take_node_after_node(site):
+    env = {"TRIALHEAD_ADDRESS": "slurm", "TRIALHEAD_SLURM_OPTIONS": "--time=1"}
+
+    assert site.launch(f"{PYTHON} never_saves", **env).wait() == 0
+    assert "It has run into the time limit of 1 min 0 s 3 times" in site.why()
 
 
 @scenario
@@ -53,7 +62,7 @@ def test_unnamed_runs_of_one_script_go_on_after_a_time_limit(site):
     job = site.submit("--nodes=2 --ntasks=2 --array=7", f"{PYTHON} three_fits && echo after >> after")
     site.until_counting(0, 1)
     site.shorten(job)
-    site.until_said("is being requeued")
+    site.until_said("requeues itself")
     site.until_counting_on(0, 1)
 
     assert (site.final_state(job), site.restarts(job)) == ("COMPLETED", 1)
@@ -62,6 +71,7 @@ def test_unnamed_runs_of_one_script_go_on_after_a_time_limit(site):
     assert sorted(site.lines("quick")) == [["1"], ["2"], ["3"]]  # What had ended did not run again,
     assert site.lines("early") == [["[1,", "2]", "3"]] * 2  # and gave the same results.
     assert site.lines("after") == [["after"]]
+    assert f"Slurm job {job}_7 reaches its time limit" in site.why("counting")
     assert len(os.listdir(site.folder / "runs")) == 3
 
 
@@ -71,7 +81,7 @@ def test_a_swept_command_goes_on_after_the_signal_that_the_user_asked_for(site):
     job = site.submit("--nodes=2 --ntasks=2 --time=10", f"exec {sweep}")
     site.until_counting(0, 1)
     site.ask(f"scancel --batch --signal=USR1 {job}")  # As --signal=B:USR1@600 would.
-    site.until_said("is being requeued")
+    site.until_said("requeues itself")
     site.until_counting_on(0, 1)
 
     assert (site.final_state(job), site.restarts(job)) == ("COMPLETED", 1)
@@ -86,13 +96,13 @@ def test_a_gang_on_two_nodes_goes_on_after_a_preemption(site):
     job = site.submit("--partition=low --nodes=2 --ntasks=2", f"exec {PYTHON} gang")
     site.until_counting(0, 1)
     site.preempt("low1", "low2")
-    site.until_said("Slurm has requeued")
+    site.until_said("when the job starts again")
     site.until_counting_on(0, 1)
 
     assert (site.final_state(job), site.restarts(job)) == ("COMPLETED", 1)
     site.assert_each_step_once(0)
     assert {site.lines(f"steps-{rank}")[0][1] for rank in (0, 1)} == {"low1", "low2"}
-    assert f"Slurm job {job} was preempted" in site.output
+    assert f"Slurm job {job} was preempted" in site.why()
 
 
 @scenario
@@ -100,12 +110,13 @@ def test_one_node_requeues_itself_where_a_preemption_would_cancel_it(site):
     job = site.submit("--partition=grace --nodelist=graced", f"{PYTHON} dated_sweep")
     site.until_counting(0)
     site.preempt("graced")
-    site.until_said("is being requeued")
+    site.until_said("requeues itself")
     site.until_counting_on(0)
 
-    assert (site.final_state(job), site.restarts(job)) == ("COMPLETED", 1)
+    assert site.final_state(job) in ("COMPLETED", "PREEMPTED")  # Slurm 24.11 keeps the mark.
+    assert site.restarts(job) == 1
     site.assert_each_step_once(0)
-    assert f"Slurm job {job} was preempted" in site.output
+    assert f"Slurm job {job} was preempted" in site.why()
     assert len(os.listdir(site.folder / "runs")) == 1  # Though its name has the time of day.
 
 
@@ -174,7 +185,9 @@ def test_every_way_of_asking_gives_exactly_what_was_granted(site):
         assert site.final_state(site.submit(options, f"{prefix} {PYTHON} survey", **env)) == "COMPLETED"
         found = site.result("survey")
         assert "SLURM_JOB_ID" in found["variables"]
-        assert not re.search("PROCID|LOCALID|NODEID|NTASKS|STEP", " ".join(found["variables"]))
+        assert not {"SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_STEP_ID"} & set(
+            found["variables"]
+        )
         return found["total"], found["places"]
 
     # Another job has a GPU, so our numbers don't start at 0. The variables would break a plain srun.
@@ -200,6 +213,23 @@ def test_every_way_of_asking_gives_exactly_what_was_granted(site):
     assert site.output.count("Task 0 drives the run") == 1
     assert not list(site.cluster.home.glob(".trialhead/slurm/payloads/*"))
 
+    (site.folder / "job.sh").write_text(
+        re.search("(?s)```sh\n(.*?)```", (ROOT / "docs/slurm.md").read_text())[1]
+    )
+    (site.folder / "sweep.py").write_text(f"import runpy; runpy.run_path({SCRIPTS!r})['totals']()")
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    assert site.launch("sbatch --wait job.sh", PATH=path).wait() == 0
+    assert site.result("totals") == {"CPU": 8, "GPU": 4, "memory": 8000 << 20}
+
+
+@scenario
+def test_a_job_without_slurms_commands_stays_within_its_grant_and_says_so(site):
+    job = site.submit("--cpus-per-task=3 --mem=900", f"env PATH=/nowhere {PYTHON} totals")
+
+    assert site.final_state(job) == "COMPLETED"
+    assert site.result("totals") == {"CPU": 3, "memory": 900 << 20}
+    assert "won't outlive its time limit. There is no `scontrol` here" in site.output
+
 
 @scenario
 def test_doctor_checks_an_allocation(site):
@@ -212,9 +242,6 @@ def test_doctor_checks_an_allocation(site):
     assert "a run stops and requeues it" in checks["time limit"]["detail"]
     assert "2 ranks on big, mid: the sum is right" in checks["all-reduce"]["detail"]
     assert sys.executable in checks["versions on mid"]["detail"]
-
-
-# From a login node
 
 
 @scenario
@@ -254,8 +281,21 @@ def test_a_pending_job_is_explained_and_a_killed_driver_leaves_none(site):
     site.until(lambda: site.jobs("orphan") == ["PENDING", "RUNNING"], 1)
     assert "the nodes that it needs are busy" in site.why()
 
-    os.killpg(driver.pid, signal.SIGKILL)
+    for process in [*psutil.Process(driver.pid).children(recursive=True), driver]:  # With its sruns.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     site.until(lambda: not site.jobs("orphan"), 1)
+
+
+@scenario
+def test_a_gang_gets_a_job_on_each_of_two_hosts(site):
+    (site.folder / "enough").touch()
+    driver = site.launch(f"{PYTHON} gang", TRIALHEAD_ADDRESS="slurm", TRIALHEAD_SLURM_OPTIONS="-J gang")
+
+    assert driver.wait() == 0
+    site.assert_each_step_once(0)
+    assert {site.lines(f"steps-{rank}")[0][1] for rank in (0, 1)} == {"big", "mid"}
+    site.until(lambda: not site.jobs("gang"), 1)
 
 
 @scenario

@@ -15,6 +15,7 @@ from trialhead._model.specs import Failure, Reason
 from trialhead._model.units import format_duration
 
 FRUITLESS_NODES = 3
+_ROUTINE = ("time-limit", "preempted", "requeued")
 
 
 class BatchWatch:
@@ -43,7 +44,7 @@ class BatchWatch:
             return
         ending = self._signals.ending
         if outlook := self._job.conclude(is_finished, self._has_progressed, ending is not None):
-            self._run.note("warning", "requeue", outlook)
+            self._note(outlook)
 
     def _on_signal(self) -> None:
         assert self._job
@@ -61,16 +62,17 @@ class BatchWatch:
             owner = self._run.view.every_checkpoint[event.checkpoint].job
             self._has_progressed |= not _starts_over(self._run.view.every_job[owner])
 
+    def _note(self, news: Reason) -> None:
+        self._run.note("info" if news.kind in _ROUTINE else "warning", news.kind, news.message, **news.facts)
+
     def _on_news(self, news: Reason) -> None:
-        self._run.note(
-            "warning" if news.kind != "time-limit" else "info", news.kind, news.message, **news.facts
-        )
+        self._note(news)
         if news.kind != "time-limit":
             return
         limit_s = news.facts["limit_s"]
         for gang in list(self._run.gangs.values()):
             job, is_there = gang.job, news.facts["node"] in gang.attempt.nodes
-            if not is_there or self._run.now() - job.attempts[-1].started_at < limit_s / 3:
+            if not is_there or self._run.now() - job.attempts[-1].started_at < limit_s / 4:
                 continue
             place = job.id, None if _starts_over(job) else job.attempts[-1].resume_from
             self._fruitless[place] += 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from trialhead._engines.settings import EngineSettings
 from trialhead._engines.slurm import client, grant
 from trialhead._engines.slurm.job import SlurmJob, enclosing_job
 from trialhead._engines.transports.slurm.transport import SrunTransport
+from trialhead._model.errors import SlurmError
 from trialhead._model.resources import Grant, Resources
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here up: a batch script, an adopted ssh session, salloc's shell.
@@ -26,17 +26,23 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # From here up: a batch script, an adopted ssh sess
 
 def slurm_engine(settings: EngineSettings) -> Engine | None:
     """None where the variables are those of a job that has ended."""
-    env, job = os.environ, None
-    if "SLURM_JOB_ID" in env and settings.address is None and not shutil.which("scontrol"):
-        return _without_commands(settings)
-    if "SLURM_JOB_ID" in env:
-        job = enclosing_job()
+    env = os.environ
+    try:
+        job = enclosing_job() if "SLURM_JOB_ID" in env else None
+    except SlurmError as error:
+        # A job of several nodes should not leave most of them idle only because the controller is away.
+        if settings.address or (client.is_unreachable(error.said) and env.get("SLURM_JOB_NUM_NODES") != "1"):
+            raise
+        return _without_slurm(settings, error)
     if settings.address and (job is None or settings.asks_for_nodes):
         from trialhead._engines.allocators.slurm.queue import QueueAllocator
 
         transport = SrunTransport(settings)
         return _over_srun(QueueAllocator(transport, settings), transport, SlurmJob(job) if job else None)
     if job is None:
+        warnings.warn(
+            f"Slurm job {env['SLURM_JOB_ID']} has ended, so runs stay on this machine.", stacklevel=1
+        )
         return None
     here, grants = env.get("SLURMD_NODENAME"), job.grants
     tasks = _tasks_of_step(env)
@@ -97,10 +103,11 @@ def _on_this_node(
     return Engine("local", allocator, launcher, sharing=allocator, job=job)
 
 
-def _without_commands(settings: EngineSettings) -> Engine:
+def _without_slurm(settings: EngineSettings, error: SlurmError) -> Engine:
+    """As in a container, which has the job's variables and not Slurm's commands."""
     warnings.warn(
-        f"This is Slurm job {os.environ['SLURM_JOB_ID']}, but it has no `scontrol`, as in a container. "
-        "So runs stay on this node, and don't outlive the time limit. Put Slurm's commands on PATH.",
+        f"Runs stay on this node of Slurm job {os.environ['SLURM_JOB_ID']}, and won't outlive its time "
+        f"limit. {error}",
         stacklevel=1,
     )
     cpus = int(os.environ.get("SLURM_CPUS_ON_NODE") or 0)

@@ -165,8 +165,8 @@ class BatchJob(Protocol):
     def explain_signal(self) -> Ending | None:
         """Whether the signal that has just come is the batch system's. It may take a few seconds."""
 
-    def conclude(self, is_finished: bool, progressed: bool, is_ending: bool) -> str:
-        """Decides on a requeue, and returns what the user should know of that."""
+    def conclude(self, is_finished: bool, progressed: bool, is_ending: bool) -> Reason | None:
+        """Decides on a requeue, and says so. The kind is why the job ends, or "not-requeued"."""
 
 
 class NodeNews(Protocol):

@@ -35,7 +35,6 @@ logger = logging.getLogger("trialhead.slurm")
 class Config(Struct, frozen=True):
     kill_wait_s: float  # Between SIGTERM and SIGKILL.
     manages_gpus: bool  # Some sites hand out whole nodes, and don't tell Slurm of their GPUs.
-    counts_gpus: bool  # It knows `--gpus`, and not only `--gres`.
     preempts: bool
 
 
@@ -140,7 +139,6 @@ def config() -> Config:
     return Config(
         float(settings["KillWait"].split()[0]),
         "gpu" in settings["GresTypes"].split(","),
-        "cons_tres" in settings["SelectType"],
         settings["PreemptMode"] != "OFF",
     )
 

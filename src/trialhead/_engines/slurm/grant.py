@@ -38,7 +38,7 @@ def within(grant: Resources, manages_gpus: bool, settings: EngineSettings) -> En
         numbers = map(str, range(len(os.environ["ROCR_VISIBLE_DEVICES"].split(","))))
         env = dict.fromkeys(VISIBLE_DEVICES, ",".join(numbers)) | env
     if gpus is None and manages_gpus:
-        gpus = int(grant.get("GPU", 0))
+        gpus = int(grant.get("GPU", 0)) or int("shard" in grant or "mps" in grant)  # These are part of one.
         if (visible := {**os.environ, **env}.get("CUDA_VISIBLE_DEVICES")) is not None:
             gpus = min(gpus, len([name for name in visible.split(",") if name not in ("", "NoDevFiles")]))
         if not gpus:  # Without cgroups, a trial could use another job's.

@@ -73,7 +73,8 @@ def ending_of(job: Job, restarts: int, said: str, warned: bool, now: float, noti
     """`said` is what Slurm has printed in the job's output. `warned`: a signal has come, as from --signal."""
     facts = {"slurm_job": job.id, "limit_s": job.limit_s}
     if job.state not in _GOING_ON or job.restarts > restarts:
-        cause = cause_of_end(said, job)
+        # A job may be cancelled within a preemption's grace time, and then must stay so.
+        cause = cause_of_end(said, replace(job, preempted_at=0.0))
         cause = "requeued" if job.restarts > restarts and cause in (None, "cancelled") else cause
         happened = WHAT_HAPPENED[cause] if cause else "has ended"
         reason = Reason(cause or "cancelled", f"Slurm job {job.id} {happened}", facts)
@@ -163,21 +164,27 @@ class SlurmJob:
         self._is_warned = True
         return self._ask_now()
 
-    def conclude(self, is_finished: bool, progressed: bool, is_ending: bool) -> str:
+    def conclude(self, is_finished: bool, progressed: bool, is_ending: bool) -> Reason | None:
         ending, self._is_concluded = self._ask_now() if is_ending else None, True
         cause = ending and ending.reason.kind
         state = "out of time" if cause == "time-limit" else "stopped"
         self._record(run=replace(self._run, is_finished=is_finished), progressed=progressed, state=state)
-        job, name = self.latest, f"Slurm job {self.latest.id}"
+        job = self.latest
+        if ending is None:
+            return None
         if job.restarts > self._first.restarts:
-            return f"Slurm has requeued job {job.id}. The run goes on when it starts again."
-        if ending is None or cause not in ("time-limit", "preempted"):
-            return ""
+            return replace(
+                ending.reason, message=f"{ending.reason}. The run goes on when the job starts again."
+            )
+        if cause not in ("time-limit", "preempted"):
+            return None
         stalled = why_stalled(self._all(), job.restarts) if cause == "time-limit" else None
         if obstacle := self._obstacle or stalled:
-            return f"{name} is not requeued: {obstacle}."
+            return Reason(
+                "not-requeued", f"Slurm job {job.id} is not requeued: {obstacle}.", ending.reason.facts
+            )
         self._requeue_by = time.monotonic() + ending.grace_s
-        return f"{name} is being requeued. The run goes on when it starts again."
+        return replace(ending.reason, message=f"{ending.reason}, and requeues itself for the run to go on.")
 
     def _why_never_requeued(self) -> str:
         if not self._first.is_batch or self.is_interactive or os.isatty(0):
@@ -196,6 +203,7 @@ class SlurmJob:
             start_new_session=True,
         )
         threading.Thread(target=lambda: self.look_again(warned=listener.wait() > 128), daemon=True).start()
+        self._reactor.call_later(LISTEN_AFTER_S, self.look_again)  # For one that came before the step.
 
     def _look(self) -> None:
         self._reactor.call_soon(partial(self._judge, client.describe_job(self._first.id, POLL_S)))

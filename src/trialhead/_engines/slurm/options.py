@@ -65,8 +65,8 @@ def read_options(given: str | Sequence[str] | Mapping[str, Any] | None) -> Optio
         raise TypeError(f'{setting} is {given!r}. Give text such as "--partition=gpu", a list or a dict.')
     options |= _parse(words, setting)
     for name in options:
-        if name in _REFUSED:
-            raise ValueError(f"{setting} has --{name}. {_REFUSED[name]}")
+        if full := next((it for it in _REFUSED if it.startswith(name)), None):  # srun takes a start too.
+            raise ValueError(f"{setting} has --{name}. {_REFUSED[full]}")
     return options
 
 

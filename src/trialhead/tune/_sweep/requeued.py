@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from msgspec.structs import replace
+
 from trialhead._engines.protocol import BatchJob
 from trialhead._history.reader import open_run
 from trialhead._model.errors import NotARunError
@@ -39,4 +41,4 @@ def as_restore(sweep: Sweep, job: BatchJob) -> Sweep | None:
     if tune_config and stored.state.steering:  # What `trialhead set` changed still holds.
         tune_config = dataclasses.replace(tune_config, **stored.state.steering.limits)
     resume = ResumeConfig(unfinished="skip" if stored.outcome == "finished" else "resume")
-    return dataclasses.replace(sweep, stored=stored, resume=resume, tune_config=tune_config)
+    return replace(sweep, stored=stored, resume=resume, tune_config=tune_config)

@@ -11,14 +11,13 @@ from trialhead._engines.allocators.shared import SharedAllocator
 from trialhead._engines.allocators.slurm.base import SlurmAllocator
 from trialhead._engines.protocol import Listener
 from trialhead._engines.settings import EngineSettings
-from trialhead._engines.slurm import client
 from trialhead._engines.slurm.job import SlurmJob, step_options
 from trialhead._engines.slurm.reasons import WHAT_HAPPENED
 from trialhead._engines.transports.slurm.link import Link
 from trialhead._engines.transports.slurm.transport import SrunTransport
 from trialhead._model.errors import InfeasibleRequestError, SlurmError, WorkerStartError
 from trialhead._model.resources import Node, Request, Resources, Slot, Wait
-from trialhead._model.units import format_duration
+from trialhead._model.units import format_duration, listing
 from trialhead._os.reactor import Reactor
 
 STRAGGLER_S = 15.0  # Work starts without a node that takes longer.
@@ -55,18 +54,25 @@ class AllocationAllocator(SlurmAllocator):
         self._job, self._grants = job, dict(grants)
         self._known = {host: Node(host, host, grant) for host, grant in grants.items()}
         self._failed_starts: Counter[str] = Counter()
+        self._refuse_gres: set[str] = set()
 
     def open(self, reactor: Reactor, listener: Listener) -> None:
         """Waits a moment for the nodes, since only they know their GPUs' numbers and their addresses."""
         super().open(reactor, listener)
         self._job.on_refresh, self._began = self._replace_lost_steps, reactor.now()
-        links = [self._start_step(host) for host in self._grants]
-        while reactor.now() - self._began < STRAGGLER_S and not all(
-            link.hello or link.has_ended.is_set() for link in links
-        ):
+        for host in self._grants:
+            self._start_step(host)
+        while starting := self._starting():
+            if reactor.now() - self._began > STRAGGLER_S:
+                late = f"{listing(starting)} did not answer in {STRAGGLER_S:g} s"
+                self._job.warnings.append(
+                    f"{late}, and will get work later. It is {self._links[starting[0]].phase()}."
+                )
+                return
             time.sleep(0.005)
-        for host, link in self._links.items():
-            self._hear(host, link)
+            for host in starting:
+                if self._links[host].hello or self._links[host].has_ended.is_set():
+                    self._hear(host, self._links[host])
 
     def nodes(self) -> tuple[Node, ...]:
         """With those that are starting, or can't: the checks of nodes then say why."""
@@ -83,7 +89,9 @@ class AllocationAllocator(SlurmAllocator):
         job = self._job.latest
         if why_infeasible(request, [self._known[host] for host in self._grants], ""):
             raise SlurmError(
-                f"The nodes that job {job.id} has left can't hold {request}", "", "Submit it again."
+                f"The nodes that job {job.id} has left can't hold {request}",
+                "",
+                "Restore the run in a new job.",
             )
         host, link = next((host, it) for host, it in self._links.items() if host in self._missing())
         if (waited := self._reactor.now() - self._began) > self._settings.worker_start_timeout_s:
@@ -91,13 +99,16 @@ class AllocationAllocator(SlurmAllocator):
             raise WorkerStartError(1, f"{host} is not ready after {format_duration(waited)}. {why}")
         return Wait("queue", f"node {host} of Slurm job {job.id} to answer")
 
+    def _starting(self) -> list[str]:
+        return [host for host in sorted(self._missing()) if self._links[host] not in self._going]
+
     def _missing(self) -> set[str]:
         return self._grants.keys() - self._usable()
 
     def _start_step(self, host: str) -> Link:
         options, grant = step_options(self._job.latest, host), self._grants[host]
         if gpus := int(grant.get("GPU", 0)):  # Left out, the step would inherit the whole job's count.
-            options.append(f"--gpus={gpus}" if client.config().counts_gpus else f"--gres=gpu:{gpus}")
+            options.append(f"--gpus={gpus}" if host in self._refuse_gres else f"--gres=gpu:{gpus}")
         return self._start(host, options, grant)
 
     def _replace_lost_steps(self) -> None:
@@ -117,6 +128,11 @@ class AllocationAllocator(SlurmAllocator):
     def _on_ended(self, node_id: str, link: Link) -> None:
         cause = "node-lost" if link.hello and node_id not in self._grants else link.cause
         link.exit = self._exit_of(link, cause)
+        if not link.hello and "(gres) specification" in link.said and node_id not in self._refuse_gres:
+            # Where nodes got unequal shares, 22.05 takes only --gpus, with which 24.11 may wait for ever.
+            self._refuse_gres.add(node_id)
+            self._start_step(node_id)
+            return
         self._failed_starts[node_id] = 0 if link.hello else self._failed_starts[node_id] + 1
         self._began = self._reactor.now() if link.hello else self._began
         if link.hello and cause in ("node-lost", "out-of-memory"):

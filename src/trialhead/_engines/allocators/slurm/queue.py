@@ -136,7 +136,8 @@ class QueueAllocator(SlurmAllocator):
             return answer
         if key not in self._wants:
             self._wants[key] = request, self._reactor.now()
-            self._plan_soon()
+            if not self._leases:  # Otherwise the next tick will do.
+                self._plan_soon()
         self._check_labels(request)
         asked = [(self._links[node], it) for node, it in self._leases.items() if not self._links[node].hello]
         if len(self._leases) >= self._max_nodes and not asked:
@@ -267,10 +268,16 @@ class QueueAllocator(SlurmAllocator):
             if not (job := jobs.get(link.job)) or (link.is_closed and not link.is_terminated):
                 continue
             lease.job = job
-            if job.state == "PENDING" and not (why := why_pending(job))[1]:
+            # With several partitions, Slurm gives the reason for only one.
+            is_final = "," not in (self._options.get("partition") or "")
+            if job.state == "PENDING" and is_final and not (why := why_pending(job))[1]:
                 self._fail(
                     SlurmError(f"Slurm job {job.id} can never start: {why[0]}", "", "Change slurm_options.")
                 )
+            elif job.state == "RUNNING" and not link.hello:
+                if (waited := time.time() - job.start) > self._settings.worker_start_timeout_s:
+                    late = f"Slurm job {job.id} is not ready after {format_duration(waited)}"
+                    self._fail(WorkerStartError(1, f"{late}: it is {link.phase()}."))
             elif link.hello and lease.cause is None and (cause := cause_of_end(link.said, job)):
                 self._tell_why(node_id, lease, cause)
                 if job.state == "RUNNING" and job.preempted_at:  # It has a grace time.
@@ -330,5 +337,6 @@ class QueueAllocator(SlurmAllocator):
         link = self._links[node_id]
         if lease.cause is None:
             lease.cause, host = cause, self._known[node_id].host
+            happened = "was lost with that node" if cause == "node-lost" else happened
             message = f"Slurm job {link.job} on {host} {happened or WHAT_HAPPENED[cause]}. Its work moves on."
             self._tell(node_id, cause, message, limit_s=lease.job.limit_s if lease.job else math.inf)

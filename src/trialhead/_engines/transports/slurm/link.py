@@ -30,8 +30,12 @@ _SAID_CHARS = 4000
 _READ_BYTES = 1 << 16
 _ONE_TASK = ("--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--export=ALL")
 _BOOT = f"import sys; sys.path.append(sys.argv.pop()); from {node.__name__} import main; main()"
-# When the driver has gone, however it went, a shell beside srun ends it, and srun then ends its job.
-_SCRIPT = '{{ read -r -u {0}; sleep 2; kill 0; }} <&- >&- 2>&- &\nexec srun "$@" {0}<&-'
+# When the driver has gone, however it went, a shell cancels the job that it was told of, and ends srun. It is
+# no child of ours, so it outlives a kill of the driver's whole tree.
+_SCRIPT = """\
+( {{ read -r -u {0} job; read -r -u {0}; sleep 2; [ -z "$job" ] || scancel "$job"; kill 0; }} &>/dev/null & )
+exec srun "$@" {0}<&-
+"""
 
 _pipes: set[int] = set()  # Whose closing tells that the driver has gone.
 
@@ -54,7 +58,7 @@ class Link:
         self.hello: Hello | None = None
         self.is_terminated = False  # The node has had SIGTERM.
         self.has_ended = threading.Event()
-        self.is_closed = False
+        self.is_closed, self._owns_job = False, setup.grant is None
         self.said = ""  # The last that srun and the node printed.
         self.exit: Exit | None = None  # The allocator may know more than `said` does.
         self.judge: Callable[[], None] = lambda: None  # Has it set that now.
@@ -211,7 +215,8 @@ class Link:
         if kind == node.HELLO:
             with self._lock:
                 self.hello = hello = pickle.loads(content)
-                self.job, self.said = hello.job, ""
+                self.said = ""
+                self._learn_job(hello.job)
                 self._send_frames(self._held)
                 self._held.clear()
         elif kind == node.TERMINATED:
@@ -221,8 +226,15 @@ class Link:
             self.said = f"{self.said}{line}\n"[-_SAID_CHARS:]
             if self.job or not (queued := re.search(r"srun: job (\d+) queued", line)):
                 return
-            self.job = queued[1]
+            with self._lock:
+                self._learn_job(queued[1])
         self.on_change()
+
+    def _learn_job(self, job: str) -> None:
+        if self._owns_job and not self.job and self._stdin >= 0:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._lifeline, f"{job}\n".encode())
+        self.job = job
 
     def _finish(self) -> None:
         with self._lock:

@@ -26,7 +26,7 @@ from trialhead._model.resources import Node, Resources
 MARK = b"\x1eTH"
 SETUP, HELLO, DATA, FILE, TERMINATED = b"S", b"H", b"D", b"F", b"T"
 BEAT_S = 10.0
-MISSED_BEATS = 18
+MISSED_BEATS = 9
 _LINE_BYTES = 48_000
 _READ_BYTES = 1 << 16
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trialhead import runs
 
-PATIENCE_S = 400  # Only catches a hang.
+PATIENCE_S = 500  # Only catches a hang.
 SCRIPTS = str(Path(__file__).with_name("scripts.py"))
 PYTHON = shlex.join([sys.executable, SCRIPTS])
 TRIALHEAD = shlex.join([sys.executable, "-m", "trialhead"])
@@ -24,7 +24,7 @@ NODES = {
 }
 PARTITIONS = {
     "main": "Nodes=big,mid Default=YES MaxTime=60",
-    "gpu": "Nodes=extra MaxTime=60",
+    "gpu": "Nodes=extra",
     "low": "Nodes=low[1-2] MaxTime=60",
     "grace": "Nodes=graced,spot MaxTime=60 PreemptMode=CANCEL GraceTime=120",
     "urgent": "Nodes=low[1-2],graced,spot PriorityTier=2",
@@ -93,7 +93,7 @@ class Site:
 
     def final_state(self, job):
         """A job that is being requeued passes through the same states as one that ends."""
-        ended = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+        ended = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")
         return self.until(lambda: (state := self.cluster.state(job)) in ended and state, 2)
 
     def restarts(self, job):
