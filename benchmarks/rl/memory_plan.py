@@ -55,6 +55,12 @@ CASES = {
         352,
         {"generator": LongReplies, "gradient_checkpointing": True},
     ),
+    "opt": (
+        transformers.OPTConfig(hidden_size=512, ffn_dim=2048, num_hidden_layers=6, num_attention_heads=8),
+        32,
+        288,
+        {"generator": LongReplies},
+    ),
     "qwen2-fsdp": (
         transformers.Qwen2Config(**SMALL),
         32,

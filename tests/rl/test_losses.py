@@ -5,7 +5,9 @@ import dataclasses
 import json
 import math
 import random
+import re
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
@@ -305,6 +307,17 @@ def test_a_run_of_three_turns_takes_the_steps_that_a_plain_loop_does(fit, model_
     rows = result.metrics_dataframe.to_dict("records")
     groups = [list(batch.values()) for batch in batches]
     assert_replays(model_folder, groups, {"kl": 0.001}, rows, tiny.weights(result))
+
+
+def test_the_documented_loss_adds_its_bonus(model_folder):
+    page = (Path(__file__).parents[2] / "docs/rl-algorithms.md").read_text()
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names := {"__name__": __name__})
+    plain, theirs = (
+        learners.alone(model_folder, algorithm=kind(max_importance_weight=None)).update(learners.groups(), 1)
+        for kind in (rl.GRPO, names["Exploring"])
+    )
+    assert theirs["loss_bonus"] == pytest.approx(0.01 * plain["entropy"])
+    assert theirs["loss"] == pytest.approx(plain["loss"] - theirs["loss_bonus"], abs=1e-6)
 
 
 def test_a_length_penalty_never_lifts_a_failure_above_its_group():

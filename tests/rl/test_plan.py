@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,8 +121,20 @@ def test_plan_needs_no_weights_and_tries_the_template_and_the_reward(wide):
     assert "A system prompt is shown." in plan.notes
 
 
+def test_the_documented_plan_fits_and_a_long_prompt_is_named(wide, monkeypatch):
+    monkeypatch.setattr(process, "plan", lambda *given, tries_task: process._planned(*given, False))
+    page = (Path(__file__).parents[2] / "docs/rl-memory.md").read_text()
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1].replace("distilbert/distilgpt2", wide), names := {})
+    assert names["plan"].fits
+
+    with pytest.raises(rl.RowError, match=r"dataset\[0\]: the prompt has 4 tokens"):
+        rl.RLTrainer(wide, [{"prompt": "1234"}], reward=tiny.copy_reward(), max_prompt_tokens=3).plan()
+
+
 def test_workers_plan_for_themselves_what_the_driver_did_not(fit, tmp_path):
-    folder = tiny.save(tmp_path / "model", "llama", num_hidden_layers=1, max_position_embeddings=1 << 20)
+    folder = tiny.save(
+        tmp_path / "model", num_hidden_layers=1, hidden_size=16, max_position_embeddings=1 << 16
+    )
     algorithm = tiny.algorithm(steps=1, prompts_per_step=2, samples_per_prompt=2, max_new_tokens=60_000)
     assert fit(model=folder, algorithm=algorithm).metrics["step"] == 1
     assert "episodes of up to 60,004 tokens" in tiny.findings(tmp_path)["rl-plan"].summary

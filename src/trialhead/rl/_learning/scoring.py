@@ -114,9 +114,12 @@ class Scorer(nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
-        raise ValueError(
-            f"{type(self.model).__name__} can't be trained: no part of it returns the hidden states that its "
-            "head reads. Use a model of another architecture."
+        raise self._refusal()
+
+    def _refusal(self) -> ValueError:
+        return ValueError(
+            f"{type(self.model).__name__} can't be trained: its logits don't follow from its last hidden "
+            "states alone. Use a model of another architecture."
         )
 
     def _score(
@@ -125,6 +128,8 @@ class Scorer(nn.Module):
         body.forward = lambda *_, **__: output(last_hidden_state=hidden[None])
         try:
             logits = self.model(input_ids=ids.new_zeros(1, len(hidden)), use_cache=False).logits[0].float()
+        except (AttributeError, IndexError) as error:
+            raise self._refusal() from error
         finally:
             del body.forward
         if self._temperature != 1:

@@ -22,6 +22,7 @@ from trialhead.rl._planning.sizes import (
     batches_of_a_sampler,
     cautious,
     episode_tokens,
+    prompt_limit,
     replies_at_once,
 )
 from trialhead.rl._spec import Device, RunSpec
@@ -47,8 +48,10 @@ class Planner:
         self._config, self._context = _models.load_config(spec), _models.context_length(spec)
         rows = (*spec.rows, *spec.eval_rows)
         longest = heapq.nlargest(_PROMPTS_MEASURED, rows, key=lambda row: len(str(row.prompt)))
-        room = max(1, self._context - spec.algorithm.max_new_tokens)
-        self._prompt = int(min(max(map(chat.prompt_length, longest)), spec.max_prompt_tokens or room, room))
+        limit, why = prompt_limit(spec, self._context)
+        if not spec.drop_long_prompts:
+            chat.rows_that_fit(longest, limit, why, drop=False)
+        self._prompt = int(min(max(map(chat.prompt_length, longest)), limit))
         if spec.lora:
             _models.empty_model(spec, torch.float32, self._config)  # Raises for a wrong layer's name.
 
@@ -109,7 +112,9 @@ class Planner:
         each, peak, problem = self._with_sampling(
             each, sampling, 0 if spec.rollout_workers else update.resting
         )
-        on_host = update.resting + update.whole_float32 if self._learner.kind == "CPU" else 0
+        # Adapters are merged last, by when the C library keeps most of what the updates freed.
+        before = update.peak if spec.lora else update.resting
+        on_host = before + update.whole_float32 if self._learner.kind == "CPU" else 0
         if (need := max(update.peak, on_host) + beside) > limit:
             problem = f"an update needs {format_bytes(need)}, and a learner has {format_bytes(limit)}"
         return _Estimate(each, need, peak, problem)
@@ -172,7 +177,7 @@ class Planner:
             for words, spec in options:
                 try:
                     estimate = self._estimate(spec, is_advice=True)
-                except memory.OverLimit:
+                except Exception:  # It is over the limit, or it can't be done, as LoRA can't without PEFT.
                     continue
                 if not estimate.problem:
                     yield f"{words}, which needs {format_bytes(max(estimate.update, estimate.sampling))}"

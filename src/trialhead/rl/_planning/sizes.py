@@ -12,10 +12,21 @@ from msgspec.structs import replace
 
 from trialhead.rl._spec import RunSpec
 
-# What a process holds beside its tensors: Python and its libraries, or the contexts of CUDA and NCCL.
-OVERHEAD = {"CPU": 500_000_000, "GPU": 1_500_000_000}
+# What a process holds beside its tensors: libraries and freed heap, or the contexts of CUDA and NCCL.
+OVERHEAD = {"CPU": 800_000_000, "GPU": 1_500_000_000}
 ROOMY = 0.7  # Up to this share of a device, nothing is traded for memory.
 _TEMPLATE_TOKENS = 256  # For a template's own text, and again for each tool.
+
+
+def prompt_limit(spec: RunSpec, context: float) -> tuple[float, str]:
+    """The most tokens in a prompt, and what sets that."""
+    new_tokens = spec.algorithm.max_new_tokens
+    limit, why = context - new_tokens, f"the model's context of {context}, less max_new_tokens={new_tokens}"
+    if limit < 1:
+        raise ValueError(f"No prompt fits in {why}. Lower max_new_tokens.")
+    if spec.max_prompt_tokens is not None and spec.max_prompt_tokens < limit:
+        return spec.max_prompt_tokens, "max_prompt_tokens"
+    return limit, why
 
 
 def episode_tokens(spec: RunSpec, prompt: int, context: float) -> int:
@@ -61,8 +72,18 @@ def generous_bytes(spec: RunSpec) -> float:
     length = episode_tokens(spec, prompt, size("max_position_embeddings", "n_positions"))
     tokens = max(length, spec.micro_batch_tokens)
     weights = 24 * (2 * words * width + layers * width * (4 * width + 3 * inner * experts))
-    activations = tokens * layers * (48 * width + 32 * inner + 12 * heads * length)
-    cache = replies_at_once(spec) * length * layers * width * 16
+    # Older architectures, and those that cap their attention, may hold its whole matrix.
+    is_fused = "num_key_value_heads" in config and not config.get("attn_logit_softcapping")
+    activations = tokens * layers * (48 * width + 28 * inner + (0 if is_fused else 12 * heads * length))
+    cache = (
+        replies_at_once(spec)
+        * length
+        * layers
+        * width
+        * 16
+        * size("num_key_value_heads", default=heads)
+        / heads
+    )
     return weights + max(activations + 24 * min(tokens * words, 1 << 26), cache)
 
 

@@ -18,6 +18,7 @@ from trialhead.rl._learning import saving
 from trialhead.rl._learning.learner import Learner
 from trialhead.rl._notes import note
 from trialhead.rl._planning.devices import settle_in_gang
+from trialhead.rl._planning.sizes import prompt_limit
 from trialhead.rl._ranks import Ranks
 from trialhead.rl._rollouts.placement import ColocatedRollouts, RemoteRollouts, Rollouts, RolloutWorker
 from trialhead.rl._rollouts.runner import EpisodeRunner
@@ -78,13 +79,8 @@ class _Rank:
 
     def _usable_rows(self) -> tuple[list[int], list[int]]:
         """Checked before any weights are loaded, so that a bad row costs seconds."""
-        spec, new_tokens = self._spec, self._spec.algorithm.max_new_tokens
-        limit = self._context - new_tokens
-        why = f"the model's context of {self._context}, less max_new_tokens={new_tokens}"
-        if limit < 1:
-            raise ValueError(f"No prompt fits in {why}. Lower max_new_tokens.")
-        if spec.max_prompt_tokens is not None and spec.max_prompt_tokens < limit:
-            limit, why = spec.max_prompt_tokens, "max_prompt_tokens"
+        spec = self._spec
+        limit, why = prompt_limit(spec, self._context)
         kept, kept_eval = (
             self._chat.rows_that_fit(rows, limit, why, spec.drop_long_prompts)
             for rows in (spec.rows, spec.eval_rows)
