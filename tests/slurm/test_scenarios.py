@@ -54,6 +54,7 @@ def test_a_login_node_replaces_an_expired_and_a_preempted_node_at_no_cost(site):
     site.assert_each_step_once(0)
     assert f"Slurm job {first} on spot reaches its time limit" in (why := site.why())
     assert f"Slurm job {second} on spot was preempted" in why
+    assert "had 1 preemption and 0 failures" in why
     site.until(lambda: not site.jobs("replaced"), 1)
 
 

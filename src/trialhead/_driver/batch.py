@@ -67,22 +67,23 @@ class BatchWatch:
 
     def _on_news(self, news: Reason) -> None:
         self._note(news)
-        if news.kind != "time-limit":
-            return
-        limit_s = news.facts["limit_s"]
-        for gang in list(self._run.gangs.values()):
-            job, is_there = gang.job, news.facts["node"] in gang.attempt.nodes
-            if not is_there or self._run.now() - job.attempts[-1].started_at < limit_s / 4:
-                continue
-            place = job.id, None if _starts_over(job) else job.attempts[-1].resume_from
-            self._fruitless[place] += 1
-            if self._fruitless[place] >= FRUITLESS_NODES:  # Or it would take node after node for ever.
-                message = (
-                    f"It has run into the time limit of {format_duration(limit_s)} {self._fruitless[place]} "
-                    "times, and each time began at the same point."
-                )
-                hint = "Report checkpoints and load them with get_checkpoint(), or raise Slurm's --time."
-                self._executor.feed(gang, st.Fail(Failure("timeout", message, hint=hint)))
+        for gang in list(self._run.gangs.values()) if news.kind == "time-limit" else ():
+            if news.facts["node"] in gang.attempt.nodes:
+                self._executor.feed(gang, self._at_time_limit(gang.job, news.facts["limit_s"]))
+
+    def _at_time_limit(self, job: Job, limit_s: float) -> st.Stimulus:
+        """It moves to another node, which is no preemption. But it must not take node after node for ever."""
+        attempt = job.attempts[-1]
+        place = job.id, None if _starts_over(job) else attempt.resume_from
+        self._fruitless[place] += self._run.now() - attempt.started_at >= limit_s / 4
+        if self._fruitless[place] < FRUITLESS_NODES:
+            return st.Shutdown(Reason("interrupted", "its node reached its time limit"))
+        message = (
+            f"It has run into the time limit of {format_duration(limit_s)} {self._fruitless[place]} times, "
+            "and each time began at the same point."
+        )
+        hint = "Report checkpoints and load them with get_checkpoint(), or raise Slurm's --time."
+        return st.Fail(Failure("timeout", message, hint=hint))
 
 
 def _starts_over(job: Job) -> bool:
