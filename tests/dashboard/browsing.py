@@ -23,14 +23,19 @@ def views_of(page):
     return page.locator("nav a").evaluate_all("links => links.map(link => link.dataset.view)")
 
 
+def figure(page, part, chart=0):
+    """An expression over what a chart has drawn, which is called `it`."""
+    return page.locator(".chart").nth(chart).evaluate(f"({{ figure: it }}) => it && {part}")
+
+
 def traces(page, chart=0):
-    """By name, the points of each trace that Plotly holds."""
-    listed = page.locator(".plot").nth(chart).evaluate("plot => (plot.data ?? []).map(it => [it.name, it.y])")
+    """By name, the points of each trace."""
+    listed = figure(page, "it.traces.map((trace) => [trace.name, trace.y])", chart) or []
     return {name: [value for value in values if value is not None] for name, values in listed}
 
 
 def range_of(page, axis, chart=0):
-    return page.locator(".plot").nth(chart).evaluate(f"plot => plot.layout.{axis}axis.range")
+    return figure(page, f"it.{axis}.range", chart)
 
 
 def column(page, title):
@@ -47,7 +52,7 @@ def drag(page, start, end):
 
 
 def zoom_in(page, chart=0):
-    area = page.locator(".nsewdrag").nth(chart).bounding_box()
+    area = page.locator(".plot").nth(chart).bounding_box()
     y = area["y"] + area["height"] / 2
     drag(page, (area["x"] + 0.4 * area["width"], y), (area["x"] + 0.45 * area["width"], y))
     page.get_by_text("Reset zoom").wait_for()

@@ -72,37 +72,23 @@ def browser():
         browser.close()
 
 
-@pytest.fixture(scope="module")
-def open_page(browser):
-    """Returns a page that notes its errors and requests. Takes the options of Playwright's `new_page`."""
+@pytest.fixture
+def page(browser, request):
+    """Fails its test on any error in the page, and on any request that leaves the dashboard.
+
+    A parameter has options for Playwright's `new_page`.
+    """
     from playwright.sync_api import expect
 
-    def open_page(**options):
-        page = browser.new_page(**options)
-        page.set_default_timeout(PATIENCE_S * 1000)
-        expect.set_options(timeout=PATIENCE_S * 1000)
-        page.faults, page.asked = [], []
-        page.on("pageerror", lambda error: page.faults.append(str(error)))
-        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
-        page.on("request", lambda request: page.asked.append(request.url))
-        return page
-
-    return open_page
-
-
-@pytest.fixture(scope="module")
-def shared_page(open_page):
-    """Loading the page costs more than most tests do, so those of one server only follow links in it."""
-    return open_page()
-
-
-@pytest.fixture
-def page(shared_page):
-    """Fails its test on any error in the page, and on any request that leaves the dashboard."""
-    page = shared_page
-    page.set_viewport_size({"width": 1440, "height": 900})
+    page = browser.new_page(**getattr(request, "param", {"viewport": {"width": 1440, "height": 900}}))
+    page.set_default_timeout(PATIENCE_S * 1000)
+    expect.set_options(timeout=PATIENCE_S * 1000)
     page.faults, page.asked = [], []
+    page.on("pageerror", lambda error: page.faults.append(str(error)))
+    page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+    page.on("request", lambda request: page.asked.append(request.url))
     yield page
+    page.close()
     assert [it for it in page.faults if not re.search("status of 404|ERR_INTERNET_DISCONNECTED", it)] == []
     assert [
         it for it in page.asked if not it.startswith(("http://127.0.0.1:", "file:", "data:", "blob:"))

@@ -13,6 +13,7 @@ from tests.dashboard.browsing import (
     column,
     copied,
     drag_along,
+    figure,
     range_of,
     show,
     traces,
@@ -139,14 +140,14 @@ def test_markup_in_a_run_stays_text(page, serve, command, hostile, tmp_path, how
 
     visit(page, "parameters")
     assert {"<b>k</b>", "<i>0</i>"} <= set(page.locator(".axis > *").all_text_contents())
-    assert "<i>1</i>" in page.locator(".xtick").all_text_contents()
+    assert "<i>1</i>" in page.locator(".x-tick").all_text_contents()
     visit(page, "overview")
-    assert f"last {MARKUP}" in page.locator(".ytitle").all_text_contents()
-    point = page.locator(".plot").first.locator(".point").last
-    point.scroll_into_view_if_needed()
-    point.hover(force=True)
-    expect(page.locator(".hovertext")).to_contain_text(f"<b>1</b><img src=x>{MARKUP} 1")
-    point.click(force=True)
+    assert f"last {MARKUP}" in page.locator(".y-title").all_text_contents()
+    page.locator(".plot").first.scroll_into_view_if_needed()
+    x, y = figure(page, "it.traces.at(-1).points[0]")
+    page.locator(".plot").first.hover(position={"x": x, "y": y})
+    expect(page.locator(".tooltip")).to_contain_text(f"<b>1</b><img src=x>{MARKUP} 1")
+    page.locator(".plot").first.click(position={"x": x, "y": y})
     page.wait_for_url("**trial=abc_00001*")
     page.goto(page.url.replace("abc_00001", "abc_00000"))
     expect(page.locator("pre.failure")).to_contain_text(f"ValueError: {MARKUP}")
@@ -215,7 +216,7 @@ def test_what_the_reader_holds_stays_while_a_run_and_its_server_move_on(page, tm
             expect(page.locator(".banner")).to_contain_text("has not answered for")
             sample_memory(700)
             server.send_signal(signal.SIGCONT)
-            expect(page.locator(".xtitle").first).to_contain_text("(min)")
+            expect(page.locator(".x-title").first).to_contain_text("(min)")
             expect(page.locator(".banner")).to_have_count(0)
             assert [60 * it for it in range_of(page, "x")] == pytest.approx(seconds)
             page.goto("about:blank")
@@ -258,6 +259,7 @@ def test_ten_thousand_trials_are_all_there_and_few_are_drawn(page, serve, tmp_pa
     page.get_by_role("searchbox").fill("abc_0999")
     expect(column(page, "Trial")).to_have_count(10)
     expect(column(page, "Trial").first).to_be_in_viewport()
+    page.get_by_role("searchbox").clear()
 
     visit(page, "parameters")
     expect(page.locator(".importance > *")).to_have_text(
@@ -271,7 +273,7 @@ def test_ten_thousand_trials_are_all_there_and_few_are_drawn(page, serve, tmp_pa
     expect(page.locator(".note").first).to_contain_text("Short spans are merged")
     zoom_in(page)
     expect(page.locator(".note").first).to_have_text("Drag to zoom in.")
-    page.locator(".nsewdrag").dblclick(position={"x": 300, "y": 5})
+    page.locator(".plot").dblclick(position={"x": 300, "y": 2})
     expect(page.locator(".note").first).to_contain_text("Short spans are merged")
     for panel in ("overview", "curves", "parameters", "memory", "resources", "timeline"):
         assert len(encode(client.ask(panel, metric="loss"))) < 300_000, panel

@@ -18,6 +18,7 @@ from trialhead._dashboard.report import report_html
 from trialhead._driver.failures import describe_death
 from trialhead._engines.protocol import Exit
 from trialhead._history.logs import EARLIER_PART, log_path
+from trialhead._journal import codec
 from trialhead._model import events as ev
 from trialhead._model.resources import ProcessMemory
 from trialhead._present.literals import cell
@@ -210,3 +211,20 @@ def test_paging_back_through_a_log_gives_every_line_once(tmp_path):
         page = ask(run, "log", trial=job.id, before=before)
         read, before = page["lines"] + read, page["offsets"][0]
     assert read == lines
+
+
+def test_a_large_run_opens_from_its_snapshot_and_still_has_every_metric(tmp_path, monkeypatch):
+    run = ScriptedRun(tmp_path, "loss")
+    for number in range(12):
+        run.trial({"x": number}, *({"loss": step + number} for step in range(500)))
+    run.trial({"x": 12}, {"rare": 3}, {"loss": 0.5})
+    run.view.page_out()
+    run.close()
+    decoded, decode = [], codec.decode
+    monkeypatch.setattr(codec, "decode", lambda record: decoded.append(record) or decode(record))
+
+    followed = FollowedRun(run.view.storage)
+    assert not decoded and PANELS["head"](followed, {})["best"]["value"] == 0.5
+    followed.catch_up()
+    assert PANELS["head"](followed, {})["metrics"] == ["loss", "rare"]
+    assert PANELS["trials"](followed, {})["rows"][-1]["metrics"] == {"loss": 0.5, "rare": 3}

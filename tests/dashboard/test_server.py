@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.polling import wait_until
 from tests.support.scripted_run import ScriptedRun, failure_of
-from trialhead._dashboard import answers, page
+from trialhead._dashboard import answers
 from trialhead._dashboard.panels import PANELS
 from trialhead._history.logs import log_path
 from trialhead._journal import JournalWriter, codec
@@ -56,7 +56,7 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(tmp_path):
         assert server.wait(60) == 0
 
 
-def test_bad_input_is_named(command, tmp_path, monkeypatch):
+def test_bad_input_is_named(command, tmp_path):
     finished_run(tmp_path / "run")
     status, _, error = command("dashboard", tmp_path / "rum")
     assert status == 2 and f"Runs nearby: {tmp_path / 'run'}" in error
@@ -65,11 +65,6 @@ def test_bad_input_is_named(command, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, error = command("dashboard", tmp_path, "--port", taken.getsockname()[1])
     assert status == 2 and "already in use" in error and "--port" in error
-
-    page.assets.cache_clear()
-    monkeypatch.setitem(sys.modules, "plotly", None)
-    status, _, error = command("dashboard", tmp_path)
-    assert status == 2 and "pip install plotly" in error
 
 
 def test_only_its_own_names_are_answered(serve, tmp_path):

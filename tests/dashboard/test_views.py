@@ -15,6 +15,7 @@ from tests.dashboard.browsing import (
     column,
     copied,
     drag_along,
+    figure,
     range_of,
     settle,
     show,
@@ -56,7 +57,7 @@ def exported(page):
 
 
 def test_numbers_and_filters(page, url):
-    show(page, f"{url}#")
+    show(page, url)
     shown = page.evaluate(
         """async (sets) => {
           const { exact, short, sortedNumbers } = await import("th/format.js");
@@ -190,10 +191,7 @@ def test_a_link_is_the_whole_view(page, url):
         expect(page.locator(".grid :checked")).to_be_focused()
         expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     visit(page, "curves")
-    assert (
-        range_of(page, "x") == zoomed
-        and page.evaluate("document.querySelector('.plot').layout.yaxis.type") == "log"
-    )
+    assert range_of(page, "x") == zoomed and figure(page, "it.layout.yaxis.type") == "log"
     page.get_by_label("Switch between light and dark").click()
     assert range_of(page, "x") == zoomed
     page.go_back()
@@ -253,7 +251,7 @@ def test_dragging_down_an_axis_filters_by_it_and_failed_trials_are_shown(page, u
 
 
 def test_runs_and_trials_are_compared(page, url, root):
-    show(page, f"{url}#")
+    show(page, url)
     page.click(".head button[title=Best]")
     assert column(page, "Run").all_text_contents()[:2] == ["mon", "tue"]
     for name in ("mon", "tue"):
@@ -306,13 +304,16 @@ def test_a_trainer_is_shown_by_rank(page, url):
 
     visit(page, "memory")
     expect(page.locator("td .badge")).to_have_text(["finished"])
-    drawn = page.evaluate("document.querySelector('.plot').data.map((it) => [it.name, it.x, it.line.color])")
-    assert [name for name, _, _ in drawn] == ["rank 0", "rank 1"] * 2 and drawn[0][1][-1] < drawn[2][1][0]
+    drawn = figure(page, "it.traces.map((it) => [it.name, it.x])")
+    lines = page.locator(".marks g > :nth-child(2)").evaluate_all(
+        "all => all.map((it) => getComputedStyle(it).stroke)"
+    )
+    assert [name for name, _ in drawn] == ["rank 0", "rank 1"] * 2 and drawn[0][1][-1] < drawn[2][1][0]
     colours = page.locator(".meter span").evaluate_all(
         "all => all.map((it) => [it.title, getComputedStyle(it).backgroundColor])"
     )
-    for (name, _, colour), (title, in_table) in zip(drawn, colours * 2, strict=True):
-        assert title.startswith(name) and in_table == f"rgb{tuple(bytes.fromhex(colour[1:]))}"
+    for (name, _), colour, (title, in_table) in zip(drawn, lines, colours * 2, strict=True):
+        assert title.startswith(name) and in_table == colour
         expect(page.locator(".legend > span", has_text=name).locator("i")).to_have_css("color", in_table)
 
     visit(page, "logs")
@@ -330,8 +331,9 @@ def test_a_trainer_is_shown_by_rank(page, url):
     expect(page.locator(".lines [aria-current]")).to_be_in_viewport()
 
 
-def test_on_a_phone_labels_keep_apart_and_a_swipe_scrolls(open_page, url):
-    show(page := open_page(**PHONE), f"{url}#run=mon&view=logs")
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_on_a_phone_labels_keep_apart_and_a_swipe_scrolls(page, url):
+    show(page, f"{url}#run=mon&view=logs")
     main, touch = page.locator("main"), page.context.new_cdp_session(page)
     for view in ("overview", "trials", "checkpoints", "parameters"):
         page.locator(f"nav [data-view={view}]").tap()
@@ -348,7 +350,7 @@ def test_on_a_phone_labels_keep_apart_and_a_swipe_scrolls(open_page, url):
             or a["bottom"] <= b["top"]
             or b["bottom"] <= a["top"]
         )
-    for part in (".grip", ".nsewdrag"):
+    for part in (".grip", ".plot"):
         page.locator(part).first.evaluate("it => it.scrollIntoView({ block: 'center' })")
         box, link, top = (
             page.locator(part).first.bounding_box(),
@@ -363,8 +365,6 @@ def test_on_a_phone_labels_keep_apart_and_a_swipe_scrolls(open_page, url):
         touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
         wait_until(lambda top=top: main.evaluate("it => it.scrollTop") > top + 40)
         assert page.url == link
-    assert page.faults == []
-    page.close()
 
 
 def test_a_confirmation_a_front_and_a_parent_are_shown(page, serve, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import trialhead
 from tests.support.s3 import moto_bucket, scripted_server  # noqa: F401
-from trialhead import train, tune
+from trialhead import runs, train, tune
 from trialhead._cli.app import run
 from trialhead.train.torch import TorchTrainer, prepare_data_loader, prepare_model
 from trialhead.tune.search.optuna import OptunaSearch
@@ -30,7 +30,8 @@ def test_an_optuna_sweep_in_a_bucket_gives_a_checkpoint_and_a_report(moto_bucket
     stored = best.checkpoint.filesystem.open_input_file(f"{best.checkpoint.path}/x").read()
     assert float(stored) == best.config["x"]
     assert run(["report", f"{moto_bucket.uri}/r", "-o", str(tmp_path / "report.html")]) == 0
-    assert "plotly.js v" in (tmp_path / "report.html").read_text()
+    assert '"loss"' in (tmp_path / "report.html").read_text()
+    assert "plotly" in runs.open(f"{moto_bucket.uri}/r").plot_history("loss", "min").to_html()
 
 
 @pytest.fixture

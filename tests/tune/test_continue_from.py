@@ -65,6 +65,7 @@ def test_the_best_go_on_with_their_curves_joined(tmp_path, monday):
     assert list(run.trials["parent"]) == [ids[1]] * 2
     assert list(run.curves["weight"]) == [3, 6, 16, 26, 126, 3, 6, 16, 26, 226]
     assert list(run.curves["inherited_from"][1:3]) == ids
+    assert [1, 2, 3, 4, 5] in [list(trace.x)[:5] for trace in run.plot_curves().data]
     copy = pickle.dumps(wednesday)
     shutil.rmtree(tmp_path / "wed")
     assert list(pickle.loads(copy)[1].metrics_dataframe["epoch"]) == [1, 2, 3, 4, 5]

@@ -32,6 +32,7 @@ class FollowedRun:
         self._reader = RunReader(self.storage, self._sweep, tolerant=True, observe=self._observe)
         self.epoch = secrets.token_hex(4)  # What a page has from another epoch no longer stands.
         self.view, self.state = self._reader.run, self._reader.run.state
+        self.view.keep_loaded()
         self.board = Leaderboard(self.view)
         self.metrics = Metrics(self.view)
         self.revision = 0

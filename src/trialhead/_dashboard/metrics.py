@@ -21,7 +21,7 @@ class Metrics:
         self._run = run
         self.names: dict[str, None] = {}  # The numeric ones, in the order in which they were found.
         self.with_episodes: dict[str, None] = {}  # Ids of the jobs that report sample episodes.
-        self._read: dict[int, tuple[Job, RowCursor, Values]] = {}  # Holding a job keeps it in memory.
+        self._read: dict[int, tuple[RowCursor, Values]] = {}
         self._jobs_read = 0
         self._known_shapes: set[tuple[object, ...]] = set()
 
@@ -38,7 +38,7 @@ class Metrics:
                 self.latest(job)
 
     def latest(self, job: Job) -> Values:
-        _, cursor, latest = self._read.setdefault(job.index, (job, RowCursor(), {}))
+        cursor, latest = self._read.setdefault(job.index, (RowCursor(), {}))
         stands, rows = cursor.advance(self._run.rows(job))
         if not stands:
             latest.clear()
@@ -48,6 +48,7 @@ class Metrics:
                 self._flat(metrics)
         if episodes_in(latest):
             self.with_episodes[job.id] = None
+            del latest["samples"]  # They have a view of their own.
         if self._run.kind == "tune":
             for key in FILLED_IN_KEYS.intersection(latest):
                 del latest[key]

@@ -27,7 +27,6 @@ LOG_BYTES = 32_000
 
 
 def report_html(run: FollowedRun, logs: bool = True) -> str:
-    page.assets()  # Fails now, if plotly is missing.
     answers: list[tuple[str, dict[str, str], Any]] = []
     run.metrics.read_some(rows=math.inf)
     findings = PANELS["findings"](run, {})

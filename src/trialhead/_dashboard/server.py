@@ -50,7 +50,6 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 def listen(catalog: Catalog, host: str, port: int | None, other_names: Iterable[str] = ()) -> Server:
-    page.assets()  # Fails now, if plotly is missing.
     try:
         return Server(catalog, host, DEFAULT_PORT if port is None else port, other_names)
     except OSError as error:

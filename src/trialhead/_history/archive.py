@@ -61,6 +61,7 @@ class Archive:
         self.state, self.pages, self._reread = state, pages or Pages(), reread
         self.events = self._events_when_paged = self._weight = 0
         self._spare: Archive | None = None
+        self._recent: deque[object] = deque(maxlen=_RECENTLY_LOADED)
         self._forget_all()
 
     def _forget_all(self) -> None:
@@ -69,7 +70,7 @@ class Archive:
         self._changed: dict[str, Job] = {}  # Since the catalog described them.
         self._held_jobs: WeakValueDictionary[int, Job] = WeakValueDictionary()
         self._held_checkpoints: WeakValueDictionary[int, StoredCheckpoint] = WeakValueDictionary()
-        self._recent: deque[object] = deque(maxlen=_RECENTLY_LOADED)
+        self._recent.clear()
 
     # Folding
 
@@ -206,6 +207,10 @@ class Archive:
         self.catalog.checkpoint_pages[checkpoint.id] = self.pages.append(_CHECKPOINT.encode(parts))
 
     # Reading
+
+    def keep_loaded(self) -> None:
+        """From now on, a job that is loaded stays in memory."""
+        self._recent = deque(self._recent)
 
     @property
     def all_jobs(self) -> JobList:

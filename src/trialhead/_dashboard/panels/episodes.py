@@ -27,7 +27,7 @@ def episodes(run: FollowedRun, query: Query) -> dict[str, Any]:
         "saved": stored_steps(run.view) if run.state.kind == "train" else [],
         "steps": [
             {
-                "step": report.iteration,
+                "step": step if type(step := report.metrics.get("step")) is int else report.iteration,
                 "reward": finite(report.metrics.get("reward")),
                 "episodes": [
                     {

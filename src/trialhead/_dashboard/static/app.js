@@ -1,6 +1,5 @@
 // Shows the view that the link names, and keeps it up to date.
 
-import { disposeOfRemovedCharts, hasUnpaintedChart } from "th/chart.js";
 import { h, patch, redraw } from "th/dom.js";
 import { restorePosition, savePosition } from "th/position.js";
 import { get } from "th/route.js";
@@ -57,17 +56,14 @@ function describe() {
   return runShell(page, views, view, view.describe(page), get("trial") && trialDrawer(page, get("trial")));
 }
 
-function draw() {
-  patch(root, h(".progress"), asking(describe));
-  disposeOfRemovedCharts();
-}
+const draw = () => patch(root, h(".progress"), asking(describe));
 
 function update() {
   isDue = false;
   const place = `${get("run")} ${get("view")}`;
   [isRestoring, shownPlace] = [isRestoring || place !== shownPlace, place];
   draw();
-  const isBusy = isWaiting() || hasUnpaintedChart();
+  const isBusy = isWaiting() || isDue;
   if (isRestoring && !isBusy) {
     isRestoring = false;
     restorePosition(location.hash, draw);

@@ -1,26 +1,22 @@
-// Plotly, in the page's colours. Only SVG traces are used, so no chart needs WebGL.
-// A plot is as `_present/plots` describes it. It may also have `scales`: what one unit of `x` and of `y` stands for.
+// A chart that can be hovered, clicked and zoomed. A finger only taps it, so a swipe scrolls the page.
+// A plot is as `_present/plots` describes it. It may also have `scales`: what one unit of each axis stands for.
 
 import { h, memo, redraw } from "th/dom.js";
+import { figureOf, tooltipOf } from "th/figure.js";
 import { byteUnit, largest, smallest, timeUnit } from "th/format.js";
 import { get, go, set } from "th/route.js";
-import { color } from "th/theme.js";
 import { legend } from "th/widgets.js";
 
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisRangeEntryBoxes: false };
-const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;", $: "&#36;", "%": "&#37;" };
 const AXES = ["x", "y"];
 const WHOLE = "all"; // In place of a zoom: also the values that would flatten the others.
-const painted = new Map();
-const resizes = new ResizeObserver(() => requestAnimationFrame(redraw));
-let isDragging = false;
-
-/** Plotly reads tags and formulas in every label, so all text from a run must pass through this. */
-export const plain = (text) => String(text).replace(/[&<>$%]/g, (character) => ENTITIES[character]);
+const [REACH_PX, LEAST_DRAG_PX] = [24, 10];
+const widths = new Map(); // By the name of each chart.
+let pointed = null; // `{name, point, lines, id, x}`
+let hasZoomed = false;
+let drag = null; // `{name, from, to}`
 
 /** A tooltip: a bold line, then others. */
-export const tip = (title, ...lines) =>
-  [`<b>${plain(title)}</b>`, ...lines.filter(Boolean).map(plain)].join("<br>");
+export const tip = (...lines) => lines.filter(Boolean);
 
 /** An axis in the unit that suits its largest value. `scaled` puts values in that unit. */
 function unitAxis(scale, axis) {
@@ -37,62 +33,21 @@ export function byteAxis(most) {
   return unitAxis(scale, { ticksuffix: ` ${unit}`, rangemode: "tozero" });
 }
 
-export const uprightRule = (x, line) => ({ type: "line", yref: "paper", y0: 0, y1: 1, x0: x, x1: x, line });
-
-export const dashedRule = (y, more = { xref: "paper", x0: 0, x1: 1 }) => ({
-  type: "line",
-  y0: y,
-  y1: y,
-  line: { color: "muted", width: 1, dash: "dash" },
-  ...more,
-});
+export const DASHED = { color: "muted", width: 1, dash: "dash" };
+export const uprightRule = (x, line) => ({ x0: x, x1: x, line });
+export const dashedRule = (y, ends) => ({ y0: y, y1: y, line: DASHED, ...ends });
 
 /** Many lines as one trace, which draws far faster than a trace for each. */
 export function joined(lines, style) {
   const column = (values) => lines.flatMap((line) => [...values(line), null]);
   return {
     mode: "lines",
-    hoverinfo: "text",
     x: column(({ x }) => x),
     y: column(({ y }) => y),
     hovertext: column(({ x, describe }) => x.map((_, place) => describe(place))),
     customdata: column(({ x, id }) => x.map(() => id)),
     ...style,
   };
-}
-
-/** The zoomed range of each axis that has one, in seconds, bytes and the like, so that it outlives a unit. */
-export function zoomOf(name) {
-  const numbers = (get(`zoom.${name}`) ?? "").split("_").map(parseFloat);
-  const ranges = AXES.map((axis, place) => [axis, numbers.slice(2 * place, 2 * place + 2)]);
-  return Object.fromEntries(ranges.filter(([, range]) => range.filter(Number.isFinite).length === 2));
-}
-
-/**
- * `name` keeps its zoom apart in the link, and `plot` is undefined while it loads.
- * A click on a point whose `customdata` is a trial's id opens that trial, unless there is an `onClick`.
- */
-export function chart(name, height, plot, onClick) {
-  const style = `height: ${plot?.layout?.height ?? height}px`;
-  if (!plot?.data) return h(".chart", { key: name, style }, plot && h("p.empty", plot.absent));
-  const zoom = get(`zoom.${name}`);
-  const rezoom = (text, to) => h("button.rezoom", { onclick: () => set({ [`zoom.${name}`]: to }) }, text);
-  return [
-    h(
-      ".chart",
-      { key: name, style },
-      h(".plot", { "data-chart": name, drawn: (element) => paint(element, name, plot, onClick) }),
-      zoom ? rezoom("Reset zoom", null) : plot.spans && rezoom("Show all", WHOLE),
-    ),
-    plot.legend?.length > 0 && legend(plot.legend),
-  ];
-}
-
-/** A chart of `make(...inputs)`, which is made again only when they change. The first is an answer. */
-export function chartOf(name, height, make, ...inputs) {
-  const plot =
-    inputs[0] === undefined || inputs[0]?.absent ? inputs[0] : memo(`plot ${name}`, make, ...inputs);
-  return chart(name, height, plot);
 }
 
 /** The plot with its y axis on a log scale, and its `spans` kept. */
@@ -112,149 +67,156 @@ export function withSpan(plot, span) {
   return { ...plot, spans: { yaxis: span }, layout: { ...plot.layout, yaxis } };
 }
 
-export const hasUnpaintedChart = () => [...document.querySelectorAll(".plot")].some((it) => !painted.has(it));
-
-export function disposeOfRemovedCharts() {
-  for (const element of painted.keys()) {
-    if (element.isConnected) continue;
-    painted.delete(element);
-    resizes.unobserve(element);
-    Plotly.purge(element);
-  }
+/** The zoomed range of each axis that has one, in seconds, bytes and the like, so that it outlives a unit. */
+export function zoomOf(name) {
+  const numbers = (get(`zoom.${name}`) ?? "").split("_").map(parseFloat);
+  const ranges = AXES.map((axis, place) => [axis, numbers.slice(2 * place, 2 * place + 2)]);
+  return Object.fromEntries(ranges.filter(([, [low, high]]) => low < high && Number.isFinite(high - low)));
 }
 
-function paint(element, name, plot, onClick) {
-  if (!window.Plotly || isDragging) return;
-  const { clientWidth: width, clientHeight: height } = element;
-  const look = [width, height, document.documentElement.dataset.theme, get(`zoom.${name}`)].join();
-  const before = painted.get(element);
-  painted.set(element, { plot, look, onClick });
-  if (before?.plot === plot && before.look === look) return;
-  const layout = structuredClone({ xaxis: {}, yaxis: {}, ...plot.layout, width, height });
-  const isWhole = get(`zoom.${name}`) === WHOLE;
-  if (isWhole) for (const axis in plot.spans) delete layout[axis].range;
-  for (const [axis, range] of Object.entries(zoomOf(name)))
-    layout[`${axis}axis`].range = range.map((it) => it / (plot.scales?.[axis] ?? 1));
-  const traces = plot.data.map((trace) => drawable(trace, plot.across ?? "x"));
-  if (plot.spans?.yaxis && !get(`zoom.${name}`))
-    traces.push(...offTheChart(traces, plot.spans.yaxis, layout.yaxis));
-  Plotly.react(element, traces.map(colored), colored(themed(layout)), CONFIG);
-  if (!before) listen(element, name);
-}
-
-function listen(element, name) {
-  resizes.observe(element);
-  element.on("plotly_click", ({ points: [point] }) => {
-    const { onClick } = painted.get(element);
-    if (onClick) onClick(point);
-    else if (typeof point.customdata === "string") go({ trial: point.customdata });
-  });
-  element.on("plotly_doubleclick", () => set({ [`zoom.${name}`]: null }));
-  element.on("plotly_relayout", (change) => {
-    const [zoom, { scales }] = [zoomOf(name), painted.get(element).plot];
-    const dragged = AXES.filter((axis) =>
-      Object.keys(change).some((key) => key.startsWith(`${axis}axis.range`)),
-    );
-    for (const axis of dragged)
-      zoom[axis] = element.layout[`${axis}axis`].range.map((it) => it * (scales?.[axis] ?? 1));
-    const numbers = AXES.flatMap((axis) => zoom[axis]?.map((it) => Number(it.toPrecision(9))) ?? ["", ""]);
-    if (dragged.length) set({ [`zoom.${name}`]: numbers.join("_") });
-  });
-}
-
-/** A mark at the edge for each point beyond it. */
-function offTheChart(traces, [low, high], { range, type }) {
-  if (!range) return [];
-  const inset = (range[1] - range[0]) / 50;
-  const [bottom, top] = [range[0] + inset, range[1] - inset].map((it) => (type === "log" ? 10 ** it : it));
-  return traces.flatMap(({ x, y, customdata, marker, line }) => {
-    const places = [...y.keys()].filter((it) => y[it] != null && (y[it] < low || y[it] > high));
-    const each = (value) => places.map(value);
-    const symbol = each((it) => (y[it] > high ? "arrow-up" : "arrow-down"));
-    const marks = {
-      name: "off the chart",
-      mode: "markers",
-      x: each((it) => x[it]),
-      y: each((it) => (y[it] > high ? top : bottom)),
-      customdata: each((it) => customdata?.[it]),
-      hovertext: each((it) => tip(y[it].toPrecision(4), "off the chart")),
-      hoverinfo: "text",
-      marker: { symbol, size: 8, color: (marker ?? line).color ?? line.color },
-    };
-    return places.length ? [marks] : [];
-  });
-}
-
-function axis({ title, ...settings }) {
-  return {
-    type: "linear",
-    gridcolor: "grid",
-    zeroline: false,
-    automargin: true,
-    exponentformat: "e",
-    minexponent: settings.type === "log" ? 3 : 6,
-    ticklabelstandoff: 6,
-    ...(settings.type === "log" && { minorloglabels: "complete" }),
-    ...(title && { title: { text: title.text ?? plain(title), standoff: 8, font: { size: 11 } } }),
-    ...settings,
-  };
-}
-
-function themed({ xaxis, yaxis, ...layout }) {
-  const family = getComputedStyle(document.body).fontFamily;
-  return {
-    paper_bgcolor: "card",
-    plot_bgcolor: "card",
-    font: { family, size: 11, color: "muted" },
-    margin: { l: 12, r: 12, t: 8, b: 12 },
-    showlegend: false,
-    hovermode: "closest",
-    hoverlabel: {
-      bgcolor: "card",
-      bordercolor: "border-strong",
-      font: { family, size: 12, color: "text" },
-      align: "left",
-    },
-    xaxis: axis(xaxis),
-    yaxis: axis(yaxis),
-    ...layout,
-  };
-}
-
-/** Puts the theme's colours in place of their names. */
-function colored(part) {
-  if (Array.isArray(part) && part[0]?.constructor === Object) return part.map(colored);
-  if (part?.constructor !== Object) return part;
-  const entries = Object.entries(part).map(([key, it]) => [
-    key,
-    key.endsWith("color") ? color(it) : colored(it),
+function zoomed(name, plot, width, height, zoom) {
+  const whole = Object.keys(zoom === WHOLE ? (plot.spans ?? {}) : {}).map((axis) => [axis[0], null]);
+  const ranges = Object.entries(zoomOf(name)).map(([axis, range]) => [
+    axis,
+    range.map((it) => it / (plot.scales?.[axis] ?? 1)),
   ]);
-  return Object.fromEntries(entries);
+  return figureOf(plot, width, height, Object.fromEntries([...whole, ...ranges]));
 }
 
-function drawable({ lines, ...trace }, across) {
-  if (!lines) return trace;
-  const column = (values) => lines.flatMap((line) => [...values(line), null]);
-  const repeated = (key) => column((line) => line.y.map(() => line[key]));
+/** The bar under the pointer, or else the nearest point within reach. */
+function pointedAt({ traces, layout, area, x: axis }, [x, y]) {
+  let [found, least] = [null, layout.hovermode === "x" ? Infinity : REACH_PX];
+  for (const trace of traces.filter(({ hoverinfo }) => hoverinfo !== "skip")) {
+    const at = trace.boxes?.findIndex(
+      ([left, top, right, bottom]) => x >= left && x <= right && y >= top && y <= bottom,
+    );
+    if (at >= 0) [found, least] = [{ trace, at, point: [x, y] }, LEAST_DRAG_PX];
+    trace.points.forEach((point, at) => {
+      if (!point || point[0] < area.left || point[0] > area.right) return;
+      const distance = Math.hypot(point[0] - x, layout.hovermode === "x" ? 0 : point[1] - y);
+      if (distance <= least) [found, least] = [{ trace, at, point }, distance];
+    });
+  }
+  const { trace, at, point } = found ?? {};
+  return (
+    found && { point, lines: tooltipOf(trace, at, axis.title), id: trace.customdata?.[at], x: trace.x[at] }
+  );
+}
+
+/** By axis, the pixels that a drag spans. One that is nearly level or upright spans all of the other axis. */
+function draggedOver({ layout }) {
+  const spans = AXES.map((axis, place) => [axis, [drag.from[place], drag.to[place]].sort((a, b) => a - b)]);
+  return Object.fromEntries(
+    spans.filter(([axis, [from, to]]) => to - from >= LEAST_DRAG_PX && !layout[`${axis}axis`].fixedrange),
+  );
+}
+
+function zoomTo(name, figure, spans, scales) {
+  const { left, right, top, bottom } = figure.area;
+  const shares = {
+    x: spans.x?.map((it) => (it - left) / (right - left)),
+    y: spans.y?.map((it) => (bottom - it) / (bottom - top)).reverse(),
+  };
+  const numbers = AXES.flatMap((axis) => {
+    const [low, high] = figure[axis].range;
+    const range = shares[axis]?.map((share) => (low + share * (high - low)) * (scales?.[axis] ?? 1));
+    return (range ?? zoomOf(name)[axis])?.map((it) => Number(it.toPrecision(9))) ?? ["", ""];
+  });
+  set({ [`zoom.${name}`]: numbers.join("_") });
+}
+
+function handlersOf(name, plot, figure, onClick) {
+  const { left, right, top, bottom } = figure.area;
+  function placeOf({ currentTarget, clientX, clientY }) {
+    const box = currentTarget.getBoundingClientRect();
+    return [
+      Math.max(left, Math.min(right, clientX - box.left)),
+      Math.max(top, Math.min(bottom, clientY - box.top)),
+    ];
+  }
+  function point(found) {
+    const before = pointed;
+    pointed = found && { name, ...found };
+    if (String(before?.point) !== String(pointed?.point)) redraw();
+  }
   return {
-    ...trace,
-    x: column((line) => line[across]),
-    y: column((line) => line.y),
-    customdata: repeated("id"),
-    text: repeated("text"),
-    hovertext: repeated("hovertext"),
+    onpointerdown(event) {
+      if (event.pointerType === "touch" || event.button) return;
+      event.currentTarget.setPointerCapture(event.pointerId);
+      drag = { name, from: placeOf(event), to: placeOf(event) };
+    },
+    onpointermove(event) {
+      if (!drag || !event.buttons)
+        return point(event.pointerType !== "touch" && pointedAt(figure, placeOf(event)));
+      [drag.to, pointed] = [placeOf(event), null];
+      redraw();
+    },
+    onpointerleave: ({ pointerType }) => pointerType === "touch" || point(null),
+    onpointerup() {
+      const spans = drag ? draggedOver(figure) : {};
+      [drag, hasZoomed] = [null, Boolean(spans.x || spans.y)];
+      if (hasZoomed) zoomTo(name, figure, spans, plot.scales);
+    },
+    onclick(event) {
+      if (hasZoomed) return; // A drag ends in a click too.
+      const found = pointedAt(figure, placeOf(event));
+      point(found);
+      if (found && onClick) onClick(found);
+      else if (found?.id) go({ trial: found.id });
+    },
+    ondblclick: () => set({ [`zoom.${name}`]: null }),
   };
 }
 
-// Plotly never hears of a finger, so a swipe scrolls the page. A tap still reaches it, as a click.
-addEventListener("touchstart", (event) => event.target.closest(".plot") && event.stopPropagation(), true);
-// Painting would end a drag.
-addEventListener("pointerdown", ({ target }) => (isDragging = Boolean(target.closest(".plot"))), true);
-for (const name of ["pointerup", "pointercancel", "contextmenu"]) {
-  const release = () => {
-    isDragging = false;
-    redraw();
-  };
-  addEventListener(name, () => isDragging && setTimeout(release), true);
+function overlaysOf(name, figure, width) {
+  const { left, right, top, bottom } = figure.area;
+  const spans = drag?.name === name ? draggedOver(figure) : {};
+  const [[x0, x1], [y0, y1]] = [spans.x ?? [left, right], spans.y ?? [top, bottom]];
+  const [x, y] = pointed?.name === name ? pointed.point : [];
+  return [
+    (spans.x || spans.y) &&
+      h(".dragged", { style: `left: ${x0}px; top: ${y0}px; width: ${x1 - x0}px; height: ${y1 - y0}px` }),
+    x != null && h(".pointed", { style: `left: ${x}px; top: ${y}px` }),
+    x != null &&
+      h(
+        ".tooltip",
+        { style: `top: ${y}px; ${x < width / 2 ? `left: ${x + 12}` : `right: ${width - x + 12}`}px` },
+        pointed.lines.map((line) => h("div", line)),
+      ),
+  ];
 }
-document.getElementById("plotly")?.addEventListener("load", redraw);
+
+/**
+ * `name` keeps its zoom apart in the link, and `plot` is undefined while it loads.
+ * A click on a point whose `customdata` is a trial's id opens that trial, unless there is an `onClick`.
+ */
+export function chart(name, usualHeight, plot, onClick) {
+  const [width, height] = [widths.get(name), plot?.layout?.height ?? usualHeight];
+  const zoom = get(`zoom.${name}`);
+  const figure = plot?.data && width > 0 && memo(`figure ${name}`, zoomed, name, plot, width, height, zoom);
+  function drawn(element) {
+    element.figure = figure;
+    if (element.clientWidth === width) return;
+    widths.set(name, element.clientWidth);
+    redraw();
+  }
+  const rezoom = (text, to) => h("button.rezoom", { onclick: () => set({ [`zoom.${name}`]: to }) }, text);
+  return [
+    h(
+      ".chart",
+      { key: name, style: `height: ${height}px`, drawn },
+      plot?.absent && h("p.empty", plot.absent),
+      figure &&
+        h(".plot", handlersOf(name, plot, figure, onClick), figure.svg, overlaysOf(name, figure, width)),
+    ),
+    figure && (zoom ? rezoom("Reset zoom", null) : plot.spans && rezoom("Show all", WHOLE)),
+    plot?.legend?.length > 0 && legend(plot.legend),
+  ];
+}
+
+/** A chart of `make(...inputs)`, which is made again only when they change. The first is an answer. */
+export function chartOf(name, height, make, ...inputs) {
+  const plot =
+    inputs[0] === undefined || inputs[0]?.absent ? inputs[0] : memo(`plot ${name}`, make, ...inputs);
+  return chart(name, height, plot);
+}

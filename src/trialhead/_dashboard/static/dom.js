@@ -1,7 +1,7 @@
 // Views describe the page, and `patch` changes only what differs. So focus, scrolling and selected text hold.
 // Text only ever becomes text nodes, so nothing that a user wrote is read as markup.
 
-const SVG_TAGS = new Set(["svg", "path", "title"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "text", "title"]);
 const PROPERTIES = new Set(["value", "checked"]); // The reader changes these, so they are set every time.
 const OURS = new Set(["key", "drawn"]);
 const described = new WeakMap();

@@ -1,7 +1,5 @@
 // Light or dark: the system's choice, until the reader makes their own.
 
-import { redraw } from "th/dom.js";
-
 const KEY = "trialhead-theme";
 const system = matchMedia("(prefers-color-scheme: dark)");
 let chosen = null;
@@ -10,7 +8,6 @@ const isDark = () => (chosen ? chosen === "dark" : system.matches);
 
 function apply() {
   document.documentElement.dataset.theme = isDark() ? "dark" : "light";
-  redraw();
 }
 
 export function toggleTheme() {
@@ -30,9 +27,3 @@ try {
 }
 system.addEventListener("change", apply);
 apply();
-
-/** One of css/colors.css by its name, which may end in an alpha, as in "accent/40". */
-export function color(name) {
-  const [base, alpha = ""] = name.split("/");
-  return getComputedStyle(document.documentElement).getPropertyValue(`--${base}`).trim() + alpha;
-}

@@ -1,4 +1,6 @@
-"""The plots of a run, as plain data in Plotly's terms. The dashboard's page and `trialhead.runs` draw these.
+"""The plots of a run, as plain data in Plotly's terms. `trialhead.runs` hands these to Plotly.
+
+The dashboard's page draws them itself, in `static/figure.js`, which must know every term that they use.
 
 A plot has `data` and `layout`, or else `absent`, which says why there is nothing to draw. It goes beyond
 Plotly's own schema in two ways, so that it suits any theme and stays small:

@@ -4,6 +4,7 @@ import { chart, chartOf, joined, timeAxis, tip, withLogScale, withSpan } from "t
 import { downloadCsv } from "th/csv.js";
 import { h, memo } from "th/dom.js";
 import {
+  capital,
   count,
   countOf,
   duration,
@@ -116,7 +117,7 @@ function curvesPlot(names, metric, byTime, isLog, mode, ...curves) {
       name,
       line,
       mode: x.length < 30 ? "lines+markers" : "lines",
-      marker: { size: 5, color: colour },
+      marker: { size: 5 },
     };
     return joined([{ x: byTime ? time.scaled(t) : x, y: values, describe }], style);
   });
@@ -264,7 +265,7 @@ function runCards(runs) {
     card(
       "Runs",
       { note: answer.notes.join(" ") },
-      plainTable(["Run", "State", ">Trials", ">Failed", ">Best", `>${unit}`, equal], rows),
+      plainTable(["Run", "State", ">Trials", ">Failed", ">Best", `>${capital(unit)}`, equal], rows),
     ),
     sideBySide("How the runs were set up", { note }, sides, differences),
   ];

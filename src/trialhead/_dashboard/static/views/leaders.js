@@ -81,7 +81,9 @@ export function confirmedCard(leaders, { metric }) {
   const titles = ["Leader", `>Mean ${metric}`, ">95% interval", "", ">Seeds", ">In the search", "Verdict"];
   return card(
     "Confirmed",
-    { note: "The search's leaders, run again in full under fresh seeds" },
+    {
+      note: "The search's leaders, run again in full under fresh seeds. The verdict compares them seed by seed.",
+    },
     plainTable(titles, rows),
   );
 }

@@ -72,9 +72,8 @@ export function processPlot({ processes, attempts }) {
       stackgroup: `attempt ${attempt}`,
       mode: t.length < MIN_FOR_AREA ? "lines+markers" : "lines",
       line: { color, width: 1.5 },
-      fillcolor: `${color}/40`,
+
       hovertext: sizes[place].map((size) => tip(name, bytes(size))),
-      hoverinfo: "text",
     })),
   );
   const legend = used.map(([, process]) => [...process, "box"]);

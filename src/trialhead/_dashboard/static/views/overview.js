@@ -116,6 +116,8 @@ export default {
     const [isSweep, answer] = [head.kind === "tune", page.ask("overview")];
     const shown = isSweep ? head.best?.id : head.first_trial;
     const trial = shown && page.ask("trial", { trial: shown });
+    const about = answer?.about && card("This run", {}, pairs(answer.about));
+    const isLong = trial?.config?.length > trial?.metrics?.length + 8; // The shorter column takes `about`.
     const hasFront = head.objectives.length > 1;
     const charts = [
       curveCard(page, head.metrics[0], CHART_PX),
@@ -139,11 +141,11 @@ export default {
       h(
         ".columns",
         { key: "result" },
-        trial?.config?.length > 0 && configCard(trial, isSweep),
+        h(".stack", trial?.config?.length > 0 && configCard(trial, isSweep), !isLong && about),
         h(
           ".stack",
           trial?.config && resultCards(trial, isSweep),
-          answer?.about && card("This run", {}, pairs(answer.about)),
+          isLong && about,
           head.sweeps.length > 1 && !report && sweepsCard(page),
         ),
       ),

@@ -14,7 +14,7 @@ const MAX_AXES = 10;
 
 function importanceList({ importance: { trials, needs, explained, shares }, axes }) {
   if (!axes.length) return empty("No parameter varies.");
-  if (explained == null) return empty(`This needs ${needs} ended trials with a result, and has ${trials}.`);
+  if (explained == null) return empty(`This needs ${needs} ended trials with a result. There are ${trials}.`);
   const fit = `A random forest predicts ${percent(explained)} of the ranking of ${count(trials)} trials`;
   if (!shares) return empty(`${fit}, which is too little to say what matters.`);
   const ranked = axes.map(({ name }, place) => [name, shares[place]]).sort((a, b) => b[1] - a[1]);

@@ -10,16 +10,15 @@ const COUNTED = { scale: 1, axis: {}, scaled: (values) => values };
 const amount = (name, value) => (name === "memory" ? bytes(value) : short(value));
 
 function levelPlot({ t, level, capacities = [], name }, color) {
-  const top = largest([...level, ...capacities.map((it) => it[2])]) || 1;
+  const top = largest([1, ...level, ...capacities.map((it) => it[2])]);
   const [time, y] = [timeAxis(t.at(-1)), name === "memory" ? byteAxis(top) : COUNTED];
   const trace = {
     x: time.scaled(t),
     y: y.scaled(level),
     mode: "lines",
     fill: "tozeroy",
-    fillcolor: `${color}/30`,
+
     line: { shape: "hv", color, width: 1.5 },
-    hoverinfo: "x+y",
   };
   const shapes = capacities.map(([from, to, all]) =>
     dashedRule(all / y.scale, { x0: from / time.scale, x1: to / time.scale }),

@@ -1,36 +1,19 @@
 // Where a parameter's values fall on an axis, from 0 at the bottom to 1 at the top.
 
 import { exact, largest, short, smallest } from "th/format.js";
+import { everyNth, linearTicks, logTicks, tickText } from "th/ticks.js";
 
 const MAX_TICKS = 8;
 const LEAST_TICK_GAP = 0.06;
 const GAP_BELOW = 0.12; // Under the values, for the trials that have none.
 
-/** Round values within a range. */
-function linearTicks(low, high) {
-  const rough = (high - low) / 5;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const first = Math.ceil(low / step - 1e-9);
-  const length = Math.min(MAX_TICKS, Math.floor(high / step + 1e-9) - first + 1);
-  return Array.from({ length }, (_, it) => (first + it) * step);
-}
-
-function logTicks(low, high) {
-  const [from, to] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
-  const factors = high > 500 * low ? [1] : [1, 2, 5];
-  const values = Array.from({ length: to - from + 1 }, (_, it) =>
-    factors.map((factor) => factor * 10 ** (from + it)),
-  );
-  return values.flat().filter((value) => value >= low && value <= high);
-}
-
 function ticksOf({ ticks, log }, distinct, [low, high]) {
-  const few = (values) => values.filter((_, it) => it % Math.ceil(values.length / MAX_TICKS) === 0);
-  if (ticks) return few(distinct).map((code) => [code, ticks[code]]);
+  if (ticks) return everyNth(distinct, MAX_TICKS).map((code) => [code, ticks[code]]);
   if (distinct.length <= 6 || low === high) return distinct.map((value) => [value, short(value, distinct)]);
-  const values = log && high > 8 * low ? few(logTicks(low, high)) : linearTicks(low, high);
-  return values.map((value) => [value, exact(Number(value.toPrecision(12)))]);
+  const values = log
+    ? logTicks(low, high, 5)
+    : linearTicks(low, high, 5, distinct.every(Number.isInteger) ? 1 : 0);
+  return values.map((value) => [value, tickText(value)]);
 }
 
 function spacedOut(ticks) {

@@ -1,8 +1,8 @@
 // What each slot and rank did, and when.
 
-import { chartOf, plain, timeAxis, tip, zoomOf } from "th/chart.js";
+import { chartOf, timeAxis, tip, zoomOf } from "th/chart.js";
 import { h, kept } from "th/dom.js";
-import { countOf, duration, percent, sum } from "th/format.js";
+import { capital, countOf, duration, percent, sum } from "th/format.js";
 import { report } from "th/source.js";
 import { card, empty, meter, plainTable } from "th/widgets.js";
 
@@ -37,7 +37,7 @@ function splitTable(totals) {
       h("span.share", percent((seconds[phase] ?? 0) / (whole(seconds) || 1))),
     ]),
   ]);
-  return plainTable(["Lane", "", ...phases.map((phase) => `>${nameOf(phase)}`)], rows);
+  return plainTable(["Lane", "", ...phases.map((phase) => `>${capital(nameOf(phase))}`)], rows);
 }
 
 function barsOf(phase, bars, time, exact) {
@@ -47,16 +47,14 @@ function barsOf(phase, bars, time, exact) {
       : tip(nameOf(phase));
   const isOutlined = exact && phase === "user code" && bars.length < 400;
   return {
-    type: "bar",
     name: phase,
-    orientation: "h",
+
     y: bars.map(([lane]) => lane),
     base: time.scaled(bars.map(([, start]) => start)),
     x: time.scaled(bars.map(([, , length]) => length)),
     width: 0.7,
     customdata: bars.map((bar) => bar[4]),
     hovertext: bars.map(said),
-    hoverinfo: "text",
     marker: { color: TINTS[phase], line: { color: "card", width: isOutlined ? 0.6 : 0 } },
   };
 }
@@ -72,16 +70,15 @@ function plotOf({ lanes, bars, failures, end, exact }) {
     y: failures.map(([lane]) => lane),
     customdata: failures.map(([, , id]) => id),
     hovertext: failures.map(([, , , label, message]) => tip(label, message)),
-    hoverinfo: "text",
     marker: { symbol: "triangle-down", size: 13, color: "failed", line: { color: "card", width: 1.5 } },
   };
-  const labels = { tickvals: [...lanes.keys()], ticktext: lanes.map(plain) };
+  const labels = { tickvals: [...lanes.keys()], ticktext: lanes };
   const failed = failures.length ? [["failure", "failed", "triangle-down"]] : [];
   return {
     data: [...phases.map((phase) => barsOf(phase, byPhase[phase], time, exact)), marks],
     layout: {
       height: 70 + lanes.length * (lanes.length > 16 ? 18 : lanes.length > 8 ? 32 : 48),
-      barmode: "overlay",
+
       xaxis: time.axis,
       yaxis: { ...labels, range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false },
     },

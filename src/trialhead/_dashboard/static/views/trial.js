@@ -1,6 +1,6 @@
 // The drawer with all about one trial.
 
-import { chartOf, joined, tip, uprightRule, withSpan } from "th/chart.js";
+import { DASHED, chartOf, joined, tip, uprightRule, withSpan } from "th/chart.js";
 import { h } from "th/dom.js";
 import { bytes, duration, exact } from "th/format.js";
 import { icon } from "th/icons.js";
@@ -65,11 +65,7 @@ function curvePlot({ metric, x, y, span }, inherited) {
     line: { color: "accent", width: 2 },
     marker: { size: 4 },
   };
-  const layout = {
-    xaxis: { dtick: x.at(-1) < 6 ? 1 : undefined },
-    yaxis: { nticks: 4 },
-    shapes: inherited ? [uprightRule(inherited, { color: "muted", width: 1, dash: "dash" })] : [],
-  };
+  const layout = { shapes: inherited ? [uprightRule(inherited, DASHED)] : [] };
   return withSpan({ data: [joined([{ x, y, describe }], style)], layout }, span);
 }
 
