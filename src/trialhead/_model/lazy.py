@@ -54,7 +54,8 @@ def lazy_pattern(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
 def collector_paused() -> Iterator[None]:
     """For work that makes many objects and no garbage, such as our own imports."""
     was_enabled, made = gc.isenabled(), gc.get_count()[0]
-    gc.disable()
+    if was_enabled:  # Else another thread has paused it, and may be enabling it just now.
+        gc.disable()
     try:
         yield
     finally:
