@@ -1,4 +1,4 @@
-"""The one place where an event changes run state, for the driver and for every reader."""
+"""How each event changes run state, for the driver and for every reader."""
 
 from __future__ import annotations
 
@@ -9,22 +9,11 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from trialhead._core.rows import metric_of, waits_of_ranks
-from trialhead._core.state import (
-    Attempt,
-    Confirmation,
-    Driver,
-    Job,
-    Placing,
-    Row,
-    RunState,
-    Status,
-    Steering,
-    StoredCheckpoint,
-)
+from trialhead._core.state import Attempt, Driver, Job, Row, RunState, StoredCheckpoint
 from trialhead._model import events as ev
 from trialhead._model.layout import sweep_address
 from trialhead._model.lazy import lazy_pattern
-from trialhead._model.specs import ConfirmedLeader, Reason
+from trialhead._model.specs import Reason
 
 _Step = TypeVar("_Step", bound=Callable[[RunState, Any], None])
 _STEPS: dict[type[ev.Event], Callable[[RunState, Any], None]] = {}
@@ -49,17 +38,6 @@ def _on(kind: type[ev.Event]) -> Callable[[_Step], _Step]:
         return step
 
     return register
-
-
-def _set_status(state: RunState, job: Job, status: Status, t: float) -> None:
-    if (state.pending.pop(job.id, None) or state.paused.pop(job.id, None)) and status != "RUNNING":
-        job.earlier_waits += ((job.queued_at, t),)
-    state.counts[job.status] -= 1
-    state.counts[status] = state.counts.get(status, 0) + 1
-    job.status, job.wait = status, None
-    if status in ("PENDING", "PAUSED"):
-        (state.pending if status == "PENDING" else state.paused)[job.id] = job
-        job.queued_at = t
 
 
 def _set_resume_from(state: RunState, job: Job, checkpoint: int | None) -> None:
@@ -105,9 +83,9 @@ def _driver_started(state: RunState, event: ev.DriverStarted) -> None:
     state.cleaned = False
     planned_before = state.spec.planned_jobs
     if state.confirmation and event.spec.objective != state.spec.objective:
-        _set_verdict(state.confirmation, None)
+        _confirming(state, event)
     state.spec, state.nodes, state.search_ended = event.spec, event.nodes, None
-    _plan(state, event.spec.planned_jobs)
+    state.plan(event.spec.planned_jobs)
     if steering := state.steering:
         steering.limits, steering.planned = {}, None  # They are among this driver's settings.
         steering.stopped &= state.spec.planned_jobs == planned_before
@@ -143,94 +121,18 @@ def _scheduler_idled(state: RunState, event: ev.SchedulerIdled) -> None:
 
 @_on(ev.Steered)
 def _steered(state: RunState, event: ev.Steered) -> None:
-    steering = state.steering = state.steering or Steering()
-    steering.log.append(event)
-    match event.action, event.target:
-        case "stop", None:
-            steering.stopped, steering.to_stop = True, [it.id for it in state.jobs.values() if not it.ended]
-            _end_pause(state, steering, event.t)
-        case "stop", str(job):
-            steering.to_stop.append(job)
-        case "pause", None:
-            steering.paused_at = state.elapsed_s(event.t)
-        case "pause", str(job):
-            steering.held.append(job)
-        case "resume", only:
-            steering.held = [it for it in steering.held if only not in (None, it)]
-            _end_pause(state, steering, event.t)
-            _release(state, steering, event.t)
-        case "add", str(job):
-            steering.to_add[job] = event.values
-            if state.spec.planned_jobs is not None:
-                state.spec = replace(state.spec, planned_jobs=state.spec.planned_jobs + 1)
-        case "set", _:
-            steering.limits |= event.values
-            state.spec = replace(
-                state.spec,
-                max_concurrent=event.values.get("max_concurrent_trials", state.spec.max_concurrent),
-                time_budget_s=event.values.get("time_budget_s", state.spec.time_budget_s),
-            )
-            if "num_samples" in event.values:
-                steering.planned = event.planned
-                _plan(state, event.planned)
+    from trialhead._core import fold_steering
 
-
-def _plan(state: RunState, searched: int | None) -> None:
-    added = len(state.steering.added) + len(state.steering.to_add) if state.steering else 0
-    reruns = len(state.confirmation.runs) if state.confirmation else 0
-    state.spec = replace(state.spec, planned_jobs=None if searched is None else searched + added + reruns)
-
-
-def _end_pause(state: RunState, steering: Steering, t: float) -> None:
-    if steering.paused_at is not None:
-        steering.paused_s += state.elapsed_s(t) - steering.paused_at
-        steering.paused_at = None
-
-
-def _release(state: RunState, steering: Steering, t: float) -> None:
-    """Jobs that only a user had paused go on, ahead of the rest. A scheduler's pause stands."""
-    for job in sorted(state.paused.values(), key=lambda it: -it.index):
-        if job.reason and job.reason.kind == "user-paused" and not steering.holds(job):
-            job.reason = None
-            if job.live:  # It waits in a report.
-                _set_status(state, job, "RUNNING", t)
-            else:
-                _set_status(state, job, "PENDING", t)
-                state.pending = {job.id: job, **state.pending}
+    fold_steering.apply(state, event)
 
 
 @_on(ev.ConfirmationPlanned)
-def _confirmation_planned(state: RunState, event: ev.ConfirmationPlanned) -> None:
-    confirmation = state.confirmation = state.confirmation or Confirmation()
-    confirmation.leaders, confirmation.seeds, before = event.leaders, event.seeds, len(confirmation.runs)
-    # Seed by seed, so that a run which is stopped has whole rounds.
-    confirmation.runs = {
-        f"{it}_s{number}": (it, seed) for number, seed in enumerate(event.seeds, 1) for it in event.leaders
-    }
-    if (planned := state.spec.planned_jobs) is not None:
-        state.spec = replace(state.spec, planned_jobs=planned + len(confirmation.runs) - before)
-    _set_verdict(confirmation, None)
-
-
 @_on(ev.Confirmed)
-def _confirmed(state: RunState, event: ev.Confirmed) -> None:
-    assert state.confirmation
-    _set_verdict(state.confirmation, event.leaders)
+def _confirming(state: RunState, event: ev.Event) -> None:
+    """Also for the events that put a verdict in doubt."""
+    from trialhead._core import fold_confirmation
 
-
-def _reopen(confirmation: Confirmation) -> None:
-    if confirmation.verdict is not None:
-        _set_verdict(confirmation, None)
-
-
-def _set_verdict(confirmation: Confirmation, verdict: tuple[ConfirmedLeader, ...] | None) -> None:
-    """The runs that stand for the leaders come first, then the leaders' own trials. Other runs come last."""
-    placings = dict.fromkeys(confirmation.runs, Placing(-1))
-    for place, leader in enumerate(reversed(verdict or ()), 1):
-        if leader.result:
-            placings[leader.result] = Placing(len(confirmation.leaders) + place, leader.mean, leader.n)
-            placings[leader.trial] = Placing(place)
-    confirmation.verdict, confirmation.placings = verdict, placings
+    fold_confirmation.apply(state, event)
 
 
 @_on(ev.PluginSaved)
@@ -259,10 +161,8 @@ def _job_submitted(state: RunState, event: ev.JobSubmitted) -> None:
     state.jobs_made += 1
     if state.steering and job.id in state.steering.to_add:
         state.steering.added[job.index] = state.steering.to_add.pop(job.id)
-    if confirmation := state.confirmation:
-        if job.id in confirmation.runs:
-            confirmation.indexes.append(job.index)
-        _reopen(confirmation)
+    if state.confirmation:
+        _confirming(state, event)
     state.counts["PENDING"] = state.counts.get("PENDING", 0) + 1
 
 
@@ -305,7 +205,7 @@ def _attempt_started(state: RunState, event: ev.AttemptStarted) -> None:
     job.attempts.append(job.live)
     job.reason = None
     state.live[job.id] = job
-    _set_status(state, job, "RUNNING", event.t)
+    state.set_status(job, "RUNNING", event.t)
 
 
 @_on(ev.WorkerReady)
@@ -397,7 +297,7 @@ def _job_requeued(state: RunState, event: ev.JobRequeued) -> None:
     job.learned_memory = event.memory or job.learned_memory
     job.request = event.request or job.request
     job.reason = event.reason
-    _set_status(state, job, "PENDING", event.t)
+    state.set_status(job, "PENDING", event.t)
     # Work that was begun goes before work that was not.
     state.pending = {job.id: job, **state.pending}
 
@@ -406,7 +306,7 @@ def _job_requeued(state: RunState, event: ev.JobRequeued) -> None:
 def _job_paused(state: RunState, event: ev.JobPaused) -> None:
     job = state.jobs[event.job]
     job.reason = event.reason
-    _set_status(state, job, "PAUSED", event.t)
+    state.set_status(job, "PAUSED", event.t)
 
 
 @_on(ev.JobChanged)
@@ -433,7 +333,7 @@ def _job_ended(state: RunState, event: ev.JobEnded) -> None:
         job.last.done = True
     if event.outcome == "finished":
         _set_resume_from(state, job, _own_latest(job))  # It no longer needs a donor's checkpoint.
-    _set_status(state, job, "ERROR" if event.outcome == "failed" else "TERMINATED", event.t)
+    state.set_status(job, "ERROR" if event.outcome == "failed" else "TERMINATED", event.t)
 
 
 @_on(ev.JobReopened)
@@ -443,10 +343,10 @@ def _job_reopened(state: RunState, event: ev.JobReopened) -> None:
     job.cancelled = job.awaits_save = False
     job.returned = None
     if state.confirmation:
-        _reopen(state.confirmation)
+        _confirming(state, event)
     if event.from_scratch:
         _set_resume_from(state, job, None)
-    _set_status(state, job, "PENDING", event.t)
+    state.set_status(job, "PENDING", event.t)
 
 
 @_on(ev.FoldersFound)
