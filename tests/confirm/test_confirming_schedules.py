@@ -87,3 +87,26 @@ def test_the_winner_is_the_same_for_all_whenever_the_driver_is_killed(on_disk, t
         root, filesystem = (tmp_path / str(seed), None) if on_disk else ("bucket", MemoryStorage())
         winners += run_schedule(seed, root, filesystem)
     assert winners >= 6
+
+
+def test_a_time_budget_covers_the_confirmation_and_a_restore_runs_what_it_cut_off():
+    def within(budget_s, confirm):
+        files = MemoryStorage()
+        simulation = Simulation(random.Random(0), open_storage("bucket", files).child("run"))
+        simulation.faults = simulation.diverges = 0
+        config = tune.TuneConfig("max", "score", num_samples=-1, time_budget_s=budget_s, confirm=confirm)
+        space, stored = {"x": tune.uniform(0, 1)}, tune.RunConfig("run", "bucket", files, verbose=0)
+        tuner = tune.Tuner(objective, param_space=space, tune_config=config, run_config=stored)
+        state = fit(tuner._sweep, simulation.environment(10**9)).state
+        assert state.elapsed_s() < budget_s + 0.03  # Simulated seconds.
+        return state, simulation, files
+
+    state, _, _ = within(0.15, tune.Confirm(2, 2))
+    assert "kept to confirm" in state.search_ended.message
+    assert [it.n for it in state.confirmation.verdict] == [2, 2]
+
+    state, simulation, files = within(0.1, many := tune.Confirm(2, 20))
+    assert all(it.n < 20 and not it.failed for it in state.confirmation.verdict)
+    tuner = tune.Tuner.restore("bucket/run", objective, storage_filesystem=files, confirm=many)
+    state = fit(tuner._sweep, simulation.environment(10**9)).state
+    assert [(it.n, it.failed) for it in state.confirmation.verdict] == [(20, 0)] * 2

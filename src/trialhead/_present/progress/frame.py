@@ -51,6 +51,9 @@ class Framer:
             frame = self._training_frame(clock, waiting, rows)
             return frame._replace(counts=frame.counts + gpus)
         ended, planned, budget = _ended(run), run.spec.planned_jobs, run.spec.time_budget_s
+        if run.state.confirmation and run.state.search_ended:  # The rest of the search will never run.
+            planned = len(run.jobs())
+            ended -= run.state.jobs_made - planned
         done = [ended / planned] if planned else []
         left = []
         worked_s = now - (self.work_began or self._began)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -15,15 +16,17 @@ from trialhead._driver.run import RunView
 from trialhead._driver.steering import SWEEP_STOPPED
 from trialhead._history.ranking import entries_of
 from trialhead._model import commands as cmd
+from trialhead._model import events as ev
 from trialhead._model.checks import near_match
 from trialhead._model.specs import Objective, Reason
 from trialhead._model.units import count_of, listing
 from trialhead._model.values import as_number
-from trialhead.tune._sweep.settings import Settings
+from trialhead.tune._sweep.settings import Settings, budget_reason
 from trialhead.tune._sweep.sources import Proposal
 from trialhead.tune.search._space import is_grid, key_of, leaves
 
 _ENDED_BY_ITSELF = ("finished", "max_t", "stop")
+_MARGIN = 1.2  # On the time that the leaders' runs should take.
 _CLONING = ("PopulationScheduler", "PopulationBasedTrainingReplay")
 
 
@@ -35,6 +38,49 @@ class Confirmer:
         self._scheduler: Any = getattr(settings.scheduler, "_base_scheduler", settings.scheduler)
         self._cancelled: Reason | None = None
         self._length: tuple[int, bool] | None = None
+        self._leading: list[tuple[float, float]] = []  # The best trials' scores and seconds.
+        self._at_once = 1
+        self._is_budgeted = True
+
+    def restore(self) -> cmd.Commands:
+        """A `confirm` that is handed to a restore overrules a stop, and a budget that is spent."""
+        if not self._settings.confirms_if_stopped:
+            return
+        self._is_budgeted = not self._spent_budget()
+        for trial_id in self._state.confirmation.runs if self._state.confirmation else ():
+            if (job := self._run.view.every_job.get(trial_id)) and job.ended and _is_cut_off(job):
+                yield cmd.Reopen(job.id, Reason("restored", "the restore was told to confirm"), False)
+
+    def observe(self, event: ev.Event) -> None:
+        if isinstance(event, ev.AttemptStarted):
+            self._at_once = max(self._at_once, len(self._state.live))
+        elif isinstance(event, ev.JobEnded) and event.outcome == "finished" and self._state.spec.objective:
+            job = self._run.view.every_job[event.job]
+            signed = score(self._run.view, job, self._state.spec.objective)
+            if signed is not None and math.isfinite(signed) and not self._state.confirms(job.id):
+                seconds = sum((it.ended_at or event.t) - it.started_at for it in job.attempts)
+                self._leading = heapq.nlargest(self._confirm.top, [*self._leading, (signed, seconds)])
+
+    def seconds_needed(self, budget_s: float) -> float:
+        """What the search must leave of the budget. It keeps half for itself in any case."""
+        if not self._leading:
+            return 0.0
+        times = [seconds for _, seconds in self._leading]
+        work_s = self._confirm.top * self._confirm.seeds * sum(times) / len(times)
+        at_once = min(self._at_once, self._state.spec.max_concurrent or self._at_once)
+        return min(_MARGIN * (work_s / at_once + max(times)), budget_s / 2)
+
+    def check_budget(self) -> cmd.Commands:
+        if self._is_budgeted and not self._cancelled and (reason := self._spent_budget()):
+            if self.unfinished():
+                advice = "To finish it, restore the run with confirm=, or with --confirm."
+                yield cmd.Note("warning", "confirming", f"{reason} in the confirmation. {advice}")
+            yield from self.cancel(reason)
+
+    def _spent_budget(self) -> Reason | None:
+        budget = self._state.spec.time_budget_s
+        is_spent = budget is not None and self._state.budget_used_s(self._run.now()) >= budget
+        return budget_reason(budget) if budget is not None and is_spent else None
 
     def advance(
         self, config_of: Callable[[Job], dict[str, Any]], submit: Callable[[Proposal], cmd.Commands]
@@ -119,7 +165,7 @@ class Confirmer:
             message = (
                 f"The search is over. Confirming {count_of(len(leaders), 'leader')} under {count} fresh seeds"
                 + f", which also replace {listing(keys)} in the config" * bool(keys)
-                + ("." if state.spec.time_budget_s is None else ". The time budget does not limit this.")
+                + ("." if self._is_budgeted else ". That comes on top of the time budget, which is spent.")
             )
             yield cmd.Note("info", "confirming", message)
 
@@ -157,13 +203,19 @@ class Confirmer:
         return reseeded
 
     def _outcome(self, job: Job | None, objective: Objective) -> Outcome:
-        if job is None or job.cancelled or job.reason == SWEEP_STOPPED:
+        if job is None or _is_cut_off(job):
             return Outcome("", None, is_cut_off=True)
         kind = job.reason and job.reason.kind
         signed = score(self._run.view, job, objective)
         counts = job.status == "TERMINATED" and kind != "user-stopped" and math.isfinite(signed or 0.0)
         value = float(objective.signed(signed)) if counts and signed is not None else None
-        return Outcome(job.id, value, bool(job.checkpoints), kind in ("fail_fast", "skipped"))
+        return Outcome(job.id, value, bool(job.checkpoints))
+
+
+def _is_cut_off(job: Job) -> bool:
+    """By the end of the whole sweep, which says nothing about its config."""
+    kind = job.reason and job.reason.kind
+    return job.cancelled or job.reason == SWEEP_STOPPED or kind in ("budget", "fail_fast", "skipped")
 
 
 def fresh_seeds(run_seed: int, count: int) -> tuple[int, ...]:

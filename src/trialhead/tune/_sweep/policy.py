@@ -39,7 +39,7 @@ from trialhead.tune._sweep.controller import Controller
 from trialhead.tune._sweep.dispatcher import PluginDispatcher
 from trialhead.tune._sweep.hooks import Hooks
 from trialhead.tune._sweep.recipes import missing_object
-from trialhead.tune._sweep.settings import Settings
+from trialhead.tune._sweep.settings import Settings, budget_reason
 from trialhead.tune._sweep.sources import Proposal, Source
 from trialhead.tune._sweep.space_change import SpaceChange
 from trialhead.tune.config import ResumeConfig
@@ -103,6 +103,7 @@ class TunePolicy:
         self._base_plan = self._make_base_plan()
         self._hooks.begin(self._planned)
         if self._resume is not None:
+            yield from self._confirmer.restore() if self._confirmer else ()
             yield from self._reopen_trials(self._resume)
             reruns = map(self._controller.trials.of, self._confirmer.unfinished() if self._confirmer else ())
             for trial in (*self._controller.get_live_trials(), *reruns):
@@ -135,6 +136,8 @@ class TunePolicy:
                 last if last == event.request else event.request
             )  # To share it.
             self._take_folder(event.folder, event.job)
+        if self._confirmer:
+            self._confirmer.observe(event)
         yield from self._plugins.observe(event)
         match event:
             case ev.Reported():
@@ -164,11 +167,14 @@ class TunePolicy:
             yield from self._create_trials()
             if not (steered and steered.held):  # A scheduler may be waiting for that trial.
                 yield from self._settle_if_idle()
-        if self._confirmer and not self._has_work():
-            yield from self._confirmer.advance(self._config_of, self._submit)
+        if self._confirmer:
+            yield from self._confirmer.check_budget()
+            if not self._has_work():
+                yield from self._confirmer.advance(self._config_of, self._submit)
 
     def steer(self, request: steering.Request) -> steering.Decision:
-        if self._stopping and not (self._state.confirmation and request.action not in ("add", "set")):
+        is_for_search = request.action == "add" or "num_samples" in request.values
+        if self._stopping and (is_for_search or not self._state.confirmation):
             raise ValueError(f"The sweep is ending: {self._state.search_ended}.")
         return self._steering().decide(request)
 
@@ -465,10 +471,9 @@ class TunePolicy:
 
     def _check_limits(self) -> cmd.Commands:
         budget, stopper = self._state.spec.time_budget_s, self._settings.stopper
-        if budget is not None and self._state.budget_used_s(self._run.now()) >= budget:
-            yield from self._stop_all(
-                Reason("budget", f"time_budget_s={budget:g} ran out", {"time_budget_s": budget})
-            )
+        needed_s = self._confirmer.seconds_needed(budget) if budget and self._confirmer else 0.0
+        if budget is not None and (left_s := budget - self._state.budget_used_s(self._run.now())) <= needed_s:
+            yield from self._stop_all(budget_reason(budget, max(left_s, 0)))
         elif stopper and stopper.stop_all():
             yield from self._stop_all(
                 Reason("stopper", f"{stopper._describe()} stopped the run", {"stopper": stopper._describe()})

@@ -10,7 +10,8 @@ from typing import Any, cast
 
 from trialhead._model.checks import check_folder_name, check_seconds
 from trialhead._model.metric_names import retention_of
-from trialhead._model.specs import Mode, Objective, RetryLimits, RunSpec
+from trialhead._model.specs import Mode, Objective, Reason, RetryLimits, RunSpec
+from trialhead._model.units import format_duration
 from trialhead._model.values import flatten
 from trialhead._os.variables import flag_from_env
 from trialhead._project.code import name_of
@@ -250,3 +251,9 @@ def _log_files(given: Any) -> tuple[str, str] | None:
                 f"log_to_file names {name!r}, which holds the trial's results. Choose another name."
             )
     return check_folder_name("log_to_file", names[0]), check_folder_name("log_to_file", names[1])
+
+
+def budget_reason(budget_s: float, kept_s: float = 0.0) -> Reason:
+    """`kept_s` is what a search leaves to the confirmation."""
+    but = f", but for {format_duration(kept_s)} that were kept to confirm the leaders" * bool(kept_s)
+    return Reason("budget", f"time_budget_s={budget_s:g} ran out{but}", {"time_budget_s": budget_s})
