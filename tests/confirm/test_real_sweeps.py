@@ -11,9 +11,12 @@ import trialhead
 from tests.support.sweeps import note_down, noted, report_saved, saved_in, start_script, sweep
 from trialhead import runs, train, tune
 from trialhead._cli.app import run
+from trialhead._history import open_run
+from trialhead._present.differences import differences
 from trialhead.tune.integration.ray_train import TuneReportCallback
 from trialhead.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from trialhead.tune.search import Repeater, Searcher
+from trialhead.tune.search.auto._earlier_run import read_earlier_trials
 from trialhead.tune.stopper import ExperimentPlateauStopper
 
 LOSS = {"metric": "loss", "mode": "min", "verbose": 0, "seed": 0}
@@ -181,7 +184,7 @@ def test_leaders_that_were_stopped_early_run_in_full_and_only_callbacks_hear_of_
     assert searcher.heard == set(searcher.suggested) and len(searcher.suggested) == 2 and len(ended) == 6
 
 
-@pytest.mark.parametrize("end", ["budget", "stopper"])
+@pytest.mark.parametrize("end", ["a budget spent earlier", "stopper"])
 def test_what_ends_the_search_does_not_end_the_confirmation(tmp_path, end):
     def trainable(config):
         for _ in range(3):
@@ -194,11 +197,23 @@ def test_what_ends_the_search_does_not_end_the_confirmation(tmp_path, end):
     else:
         path = sweep(tmp_path, trainable, {"x": 1}, **LOSS).experiment_path
         del settings["verbose"]
-        config = tune.TuneConfig(time_budget_s=1e-3, **settings)
-        results = tune.Tuner.restore(path, trainable, tune_config=config).fit()
+        confirm, config = settings.pop("confirm"), tune.TuneConfig(time_budget_s=1e-3, **settings)
+        results = tune.Tuner.restore(path, trainable, tune_config=config, confirm=confirm).fit()
 
     assert [it.metrics["training_iteration"] for it in results[-2:]] == [3, 3]
     assert list(results.confirmed["n"]) == [2]
+
+
+def test_a_warm_start_and_a_comparison_take_the_search_without_the_leaders_runs(tmp_path):
+    space = {"x": tune.grid_search([1, 2]), "seed": 0}
+    results = sweep(tmp_path, noisy, space, confirm=tune.Confirm(1, 2), **LOSS)
+    for source in (results, results.experiment_path, tune.ExperimentAnalysis(results.experiment_path)):
+        assert [it for it, _ in read_earlier_trials("", source)] == [{"x": x, "seed": 0} for x in (1, 2)]
+
+    whole = tune.grid_search([{"x": 1, "seed": 0, "epochs": 8}, {"x": 2, "seed": 0, "epochs": 8}])
+    sweep(tmp_path, noisy, whole, name="whole", confirm=tune.Confirm(1, 2), **LOSS)
+    found = differences([open_run(tmp_path / name) for name in ("run", "whole")])
+    assert {it.key: it.values[1] for it in found} == {"x": "tried 1, 2", "epochs": "8"}
 
 
 def test_a_repeaters_configs_are_the_leaders_and_its_index_is_a_seed(tmp_path):

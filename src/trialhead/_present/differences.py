@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from operator import not_
 from typing import Any, NamedTuple
 
 from trialhead._diagnose.trials import chosen
@@ -57,8 +58,9 @@ def differences(runs: Sequence[History]) -> list[Difference]:
 def _config(run: History) -> Values | None:
     """Flat keys, with a `_Domain` for each that is searched."""
     space = run.drivers[-1].started.settings.get("param_space") if run.drivers else None
-    config = dict(_leaves(space, "")) if isinstance(space, dict) else {}
-    jobs = run.all_jobs[:1] if run.kind == "train" else run.jobs()
+    # A grid of whole configs, as from `continue_from`, is told by its trials.
+    config = dict(_leaves(space, "")) if isinstance(space, dict) and list(space) != ["grid_search"] else {}
+    jobs = run.all_jobs[:1] if run.kind == "train" else run.searched().where("cancelled", not_)
     if not jobs or (run.written_by == "Ray" and run.kind == "train"):
         return config or None
     if config and all(str(key) in config for key in jobs[0].varied):

@@ -21,9 +21,11 @@ def read_earlier_trials(name: str, source: Any) -> list[EarlierTrial]:
     if isinstance(source, str | os.PathLike):
         pairs = _stored(source)
     elif hasattr(source, "trials"):
-        pairs = [(t.config, None if t.status == "ERROR" else t.last_result) for t in source.trials]
+        pairs = [(t.config, None if t.status == "ERROR" else t.last_result) for t in _searched(source.trials)]
     elif hasattr(source, "get_best_result"):
-        pairs = [(result.config, None if result.error else result.metrics or {}) for result in source]
+        pairs = [
+            (result.config, None if result.error else result.metrics or {}) for result in _searched(source)
+        ]
     elif isinstance(source, list | tuple) and all(map(_is_pair, source)):
         pairs = source
     else:
@@ -51,12 +53,17 @@ def values_of(
     ]
 
 
+def _searched(trials: Iterable[Any]) -> list[Any]:
+    """Without the runs that confirm the leaders, whose seeds are no part of the space."""
+    return [it for it in trials if not (getattr(it, "_run", None) and it._run.state.confirms(it._job.id))]
+
+
 def _stored(path: str | os.PathLike[str]) -> list[tuple[Any, Any]]:
     from trialhead._core.rows import last_result_of
     from trialhead._history.folders import open_any_run
 
     run = open_any_run(path)
-    state, jobs = run.state, run.all_jobs
+    state, jobs = run.state, run.searched()
     return [(job.config, None if job.status == "ERROR" else last_result_of(state, job)) for job in jobs]
 
 
