@@ -388,3 +388,42 @@ def test_rays_results_are_continued_from_and_learnt_from(folders, tmp_path):
     searcher = tune.create_searcher("auto", warm_start=folders / "more/counting-killed")
     searcher.set_search_properties("loss", "min", {"x": tune.uniform(0, 1)})
     assert searcher.warmup()[0] == 4
+
+
+def edit_rows(folder, change):
+    rows = [json.loads(line) for line in (folder / "result.json").read_text().splitlines()]
+    (folder / "result.json").write_text("".join(json.dumps(row) + "\n" for row in change(rows)))
+
+
+@pytest.fixture
+def cut_off(folders, tmp_path):
+    """A killed sweep, and the folder of its trial that had saved twice."""
+    run = shutil.copytree(folders / "more/learning-killed", tmp_path / "run")
+    [trial] = run.glob("*_00002_*")
+    return run, trial
+
+
+def test_a_checkpoint_that_displaced_the_recorded_ones_is_taken(cut_off):
+    run, trial = cut_off
+    (trial / "checkpoint_000001").rename(trial / "checkpoint_000002")
+    (trial / "checkpoint_000002/state.txt").write_text(str({"step": 3}))
+    with pytest.warns(UserWarning, match="not recorded checkpoint_000002 .* as iteration 3"):
+        result = tune.Tuner.restore(run, learns).fit()[2]
+    assert [result.metrics[it] for it in ("start", "step", "training_iteration")] == [3, 4, 4]
+
+
+def test_a_checkpoint_that_a_clone_wrote_over_is_not_taken_for_the_earlier_report(cut_off):
+    run, trial = cut_off
+    edit_rows(trial, lambda rows: [*rows, {**rows[-1], "training_iteration": 3}])
+    assert [it[1]["training_iteration"] for it in tune.Result.from_path(trial).best_checkpoints][-1] == 3
+
+    edit_rows(trial, lambda rows: rows[:-1])
+    (trial / "checkpoint_000000").mkdir(exist_ok=True)
+    [file] = run.glob("experiment_state-*")
+    state = json.loads(file.read_text())
+    for entry in state["trial_data"]:
+        if (settings := json.loads(entry[0]))["relative_logdir"] == trial.name:
+            settings["experiment_tag"] += "@perturbed[depth=7]"
+            entry[0] = json.dumps({**settings, "config": {**settings["config"], "depth": 7}})
+    file.write_text(json.dumps(state))
+    assert tune.Result.from_path(trial).checkpoint.path.endswith("checkpoint_000000")

@@ -69,6 +69,13 @@ def read_trial(folder: Folder, path: str, settings: Values, runtime: Values) -> 
     subfolders = set(folder.storage.folders(path)) if path else set()
     if subfolders and not any(row.get("checkpoint_dir_name") for row in rows):
         _name_checkpoints(rows, field(field(runtime, "checkpoint_manager", dict, {}), "value", str, ""))
+    is_clone = "@perturbed" in field(settings, "experiment_tag", str, "") and status != "TERMINATED"
+    if (
+        is_clone
+        and rows
+        and without_pickles(settings.get("config")) != without_pickles(rows[-1].get("config"))
+    ):
+        _doubt_latest(rows, subfolders)
     return RayTrial(
         trial_id,
         field(settings, "custom_trial_name", str, "")
@@ -85,6 +92,12 @@ def read_trial(folder: Folder, path: str, settings: Values, runtime: Values) -> 
         subfolders,
         field(settings, "placement_group_factory", str, ""),
     )
+
+
+def _doubt_latest(rows: list[Values], subfolders: set[str]) -> None:
+    """PBT has cloned into the trial since its last row, and Ray then writes over its latest checkpoint."""
+    if any(field(row, "checkpoint_dir_name", str, "") in subfolders for row in rows[:-1]):
+        rows[-1].pop("checkpoint_dir_name", None)
 
 
 def _name_checkpoints(rows: list[Values], pickled: str) -> None:

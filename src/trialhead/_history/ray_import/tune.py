@@ -208,12 +208,14 @@ class _Story:
 
     def _reports(self, trial: RayTrial, t: float) -> Iterator[ev.Event]:
         saved: dict[str, int] = {}
+        # After a clone Ray uses a name again, so the folder is that of the last row to name it.
+        owners = {field(row, "checkpoint_dir_name", str, ""): row for row in trial.rows}
         for row in trial.rows:
             t, name = field(row, "timestamp", _NUMBER, t), field(row, "checkpoint_dir_name", str, "")
             metrics = {key: item for key, item in row.items() if key not in FILLED_IN_KEYS}
             step_s, total_s = (field(row, key, _NUMBER, 0.0) for key in ("time_this_iter_s", "time_total_s"))
             number = None
-            if name and name not in saved:
+            if name and owners[name] is row:
                 number = saved[name] = next(self._numbers)
                 yield ev.CheckpointBegun(t, number, trial.id, f"{trial.folder}/{name}")
             yield ev.Reported(t, trial.id, iteration_of(row), metrics, step_s, total_s, number)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from trialhead._history import History, open_run
 from trialhead._history.ray_import import tune as ray_tune
 from trialhead._history.ray_import.files import Folder
 from trialhead._history.ray_import.pickles import record_in
-from trialhead._history.ray_import.trials import RayTrial
+from trialhead._history.ray_import.trials import RayTrial, iteration_of
 from trialhead._journal import JournalWriter
 from trialhead._journal.objects import Objects
 from trialhead._journal.secrets import without_secrets
@@ -100,6 +101,7 @@ class _Past:
         if self._settings.uses_variants:
             begun = self._in_grid_order(begun)
         for trial in begun:
+            _adopt_unrecorded(trial)
             asked = resources_of(self._settings.trainable, trial.config)
             self._requests[trial.id] = request_from(asked or _resources_in(trial.resources or stored))
             trial.config = self._objects.capture(trial.config)
@@ -148,6 +150,34 @@ class _Past:
         trial_id, tag = f"{self._run_id[:5]}_{index:05d}", naming.tag_of(index, {}, {})
         name, drawn = f"{self._settings.name}_{trial_id}", {key_of(path): it for path, it in varied.items()}
         return RayTrial(trial_id, name, "", tag, "PENDING", config, drawn, {}, None, [], [], set())
+
+
+def _adopt_unrecorded(trial: RayTrial) -> None:
+    """Ray deletes old checkpoints sooner than it records new ones, so all that it recorded may be gone."""
+    saved = [row for row in trial.rows if _number_in(row.get("checkpoint_dir_name")) >= 0]
+    if trial.status == "TERMINATED" or not saved or saved[-1]["checkpoint_dir_name"] in trial.subfolders:
+        return
+    known = _number_in(saved[-1]["checkpoint_dir_name"])
+    newer = sorted((it for it in trial.subfolders if _number_in(it) > known), key=_number_in)
+    if not newer:
+        return
+    name = newer[-2:][0]  # Of several, the newest may be half uploaded. A lone one has displaced another.
+    every = iteration_of(saved[-1]) - (iteration_of(saved[-2]) if saved[1:] else 0)
+    iteration = max(iteration_of(saved[-1]) + every * (_number_in(name) - known), trial.length + 1)
+    clock = {key: it for key, it in trial.rows[-1].items() if key in ("timestamp", "time_total_s")}
+    trial.rows.append({**clock, "training_iteration": iteration, "checkpoint_dir_name": name})
+    warnings.warn(
+        f"Ray had not recorded {name} of trial {trial.id}, and had deleted the last that it did. The trial "
+        f"goes on from it, as iteration {iteration}. Its metrics since iteration "
+        f"{iteration_of(trial.rows[-2])} are lost.",
+        stacklevel=8,
+    )
+
+
+def _number_in(name: object) -> int:
+    """-1 unless it is the name of a checkpoint's folder."""
+    match = re.fullmatch(r"checkpoint_(\d{6,9})", str(name))
+    return int(match[1]) if match else -1
 
 
 def _values_at(trial: RayTrial, path: Path) -> list[Any]:
