@@ -253,3 +253,16 @@ def test_sizes_read_as_people_write_them():
     ):
         with pytest.raises(ValueError, match="max_total_bytes is"):
             kind.CheckpointConfig(max_total_bytes=given)
+
+
+def test_the_best_is_synced_before_another_trial_loses_its_last(tmp_path, monkeypatch):
+    synced = {}
+
+    def note_what_is_there(storage, prefix):
+        synced.setdefault(prefix, len(list(tmp_path.glob("run/*/checkpoint_*"))))
+
+    monkeypatch.setattr("trialhead._storage.local.LocalStorage.make_durable", note_what_is_there)
+    settings = {"checkpoint_config": tune.CheckpointConfig(keep_best_trials=1), "max_concurrent_trials": 1}
+    space, lowest = {"loss": tune.grid_search([2, 1])}, {"metric": "loss", "mode": "min", "verbose": 0}
+    best = sweep(tmp_path, report_saved, space, **settings, **lowest).get_best_result()
+    assert synced == {str(Path(best.checkpoint.path).relative_to(tmp_path / "run")): 2}

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -85,6 +86,7 @@ class Ledger:
         self._finished_holders: list[str] = []  # The finished jobs that still have checkpoints.
         self._cap: Cap | None = None
         self._reporting: str | None = None  # It waits in the report that made the latest commit.
+        self._synced_below = 0  # A checkpoint's id.
 
     def recover(self) -> None:
         """Finishes what a dead driver left half done."""
@@ -236,9 +238,10 @@ class Ledger:
         path, storage = checkpoint.path, self._run.storage
         is_retry = checkpoint.state == "deleting"
         traced = checkpoint.traced or not is_retry
+        job = self._jobs[checkpoint.job]
+        yields_to_others = job.ended and job.checkpoints[-1:] == [checkpoint.id]
         self._count(checkpoint, -1)
         self._run.record(ev.CheckpointDeleting(self._run.now(), checkpoint.id, reason, traced))
-        job = self._jobs[checkpoint.job]
         (folders := self._folders_of(job)).discard(checkpoint)
         shared = folders.overlap(path) or _Folders(self._uploading.values()).overlap(path)
         shared = shared or (path in self._damaged and checkpoint.committed_at is None)
@@ -247,6 +250,7 @@ class Ledger:
             return
 
         successors = [self._checkpoints[number].path for number in job.checkpoints[-1:]]
+        successors += self._take_unsynced() if yields_to_others else []
 
         def remove() -> ev.CheckpointDeleted | Fault:
             try:
@@ -273,6 +277,14 @@ class Ledger:
         logger.info("Deleting %s: %s.", storage.uri_of(path), reason)
         self._removing.add(checkpoint)
         self._run.background.submit(remove, report)
+
+    def _take_unsynced(self) -> list[str]:
+        """The paths of every job's checkpoints that the system may not have written back yet."""
+        made, now = self._state.checkpoints_made, self._run.now()
+        newest_first = map(self._checkpoints.__getitem__, reversed(range(self._synced_below, made)))
+        recent = takewhile(lambda it: now - (it.committed_at or now) < WRITE_BACK_S, newest_first)
+        self._synced_below = min(self._uploading, default=made)
+        return [it.path for it in recent if it.state == "present"]
 
     def ready_to_resume(self, job: Job) -> bool:
         """Whether its checkpoint has just been seen whole. One that isn't gives way to the one before."""
