@@ -649,3 +649,13 @@ def test_a_script_that_a_warm_start_would_change_starts_cold(project, cli, monke
     status, output = cli("sweep", *HERE, "--metric", "loss", "--mode", "min", "--", "python", "code/t.py")
 
     assert status == 0 and "starts cold" in output and said in output and "loss=1 in trial" in output
+
+
+def test_the_rerun_line_of_a_continued_trial_starts_where_that_did(tmp_path, capfd):
+    script = tmp_path / "add.sh"
+    script.write_text('n=$(($(cat "$1/n" 2>/dev/null) + $2)); echo $n > "$1/n"; echo loss=$n')
+    command = tune.command(["bash", str(script), "{checkpoint_dir}", "{step}"])
+    first = sweep(tmp_path, command, {"step": 3}, verbose=0, **LOSS)
+    [result] = sweep(tmp_path, command, tune.continue_from(first, step=4), name="it's more", **LOSS)
+    line = rerun_line("".join(capfd.readouterr()))
+    assert result.metrics["loss"] == 7 and in_a_shell(line) == in_a_shell(line) == "loss=7\n"

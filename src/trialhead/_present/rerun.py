@@ -15,6 +15,8 @@ from trialhead._present.text import printable
 
 # Marks in a word, which become shell syntax. No argument can hold a NUL.
 _NEW_FOLDER = "\0$(mktemp -d)\0"  # A rerun must not write over the trial's files, or resume from its end.
+_COPY = "\0${checkpoint_dir}\0"
+_MARKED = re.compile(r"(\0|\\u0000)(\$\(mktemp -d\)|\$\{\w+\})\1")
 _PORT = 29500
 
 
@@ -26,9 +28,11 @@ def command_of(run: History, job: Job) -> str | None:
     stored = run.drivers[attempt.driver].started.settings.get("command")
     if stored is None:
         return None
+    start = job.parent and run.storage.child(job.parent.checkpoint)
+    is_copied = start and start.local_root and any("{checkpoint_dir" in str(it) for it in stored["words"])
     built_in = {
         "trial_dir": _NEW_FOLDER,
-        "checkpoint_dir": _NEW_FOLDER,
+        "checkpoint_dir": _COPY if is_copied else _NEW_FOLDER,
         "seed": line.seed_argument(attempt.seed),
         "port": _PORT,
         "args_json_file": run.storage.uri_of(f"{job.folder}/params.json"),
@@ -42,9 +46,16 @@ def command_of(run: History, job: Job) -> str | None:
         pieces = line.CommandLine(words, stored["is_hydra"], stored["is_wandb"]).pieces(
             attempt.config, built_in
         )
-        return " ".join(_quoted(word) for it in pieces for word in line.words_for(it, options.get(it.flag)))
+        text = " ".join(_quoted(word) for it in pieces for word in line.words_for(it, options.get(it.flag)))
     except ValueError:  # The trial failed for the same reason.
         return None
+    if not start:
+        return text
+    if is_copied:
+        return (
+            f'checkpoint_dir=$(mktemp -d) && cp -R {_as_text(f"{start.uri}/.")} "$checkpoint_dir" && {text}'
+        )
+    return f"{text}  # The trial began from the checkpoint in {_as_text(start.uri)}"
 
 
 def steering_commands(run: History, job: Job) -> dict[str, str]:
@@ -71,9 +82,9 @@ def shell_line(*words: str) -> str:
 
 
 def _quoted(word: str) -> str:
-    if match := re.search(r"\0(\$\(mktemp -d\)|\$\{\w+\})\0|\\u0000(\$\(mktemp -d\))\\u0000", word):
+    if match := _MARKED.search(word):
         before, after = word[: match.start()], word[match.end() :]
-        return f'{before and _quoted(before)}"{match[1] or match[2]}"{after and _quoted(after)}'
+        return f'{before and _quoted(before)}"{match[2]}"{after and _quoted(after)}'
     return _as_text(word)
 
 
