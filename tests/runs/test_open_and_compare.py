@@ -49,7 +49,7 @@ def test_tables_say_how_each_trial_ended(tmp_path):
     assert cells(run.trials["loss"]) == [3, 5, 1, None] and run.trials["eval/acc"][0] == 0.5
     assert run.curves[["training_iteration", "loss"]].values.tolist() == [[1, 4], [2, 3], [1, 5], [1, 1]]
     for column in ("state", "stop_reason", "error"):
-        assert cells(frame[column]) == cells(run.trials[column])[:3]
+        assert cells(frame[column]) == cells(run.trials[column])
 
 
 def test_a_metric_with_the_name_of_a_column_is_not_lost(tmp_path):

@@ -13,7 +13,7 @@ from trialhead._history.history import History
 _CALL = re.compile(r"(?m)^(\w+Config|\w+Scheduler|MedianStoppingRule|tune\.with_resources)\((.*)\)$")
 _SETTING = re.compile(r"""(\w+)(?:=|": )('[^']*'|"[^"]*"|\[[^]]*\]|[^,}]+)""")
 _CONFIRM = re.compile(r"confirm=tune\.Confirm\(top=(\d+), seeds=(\d+)\)")
-_OPTIONS = {
+OPTIONS = {
     "metric": "--metric",
     "mode": "--mode",
     "num_samples": "--samples",
@@ -55,10 +55,10 @@ def _options_for(call: re.Match[str]) -> str:
         return f"--confirm {confirm[1]}x{confirm[2]}"
     if name in _SCHEDULERS:
         return f"--scheduler {shlex.quote(f'{_SCHEDULERS[name]}({call[2]})')}"
-    if not settings or not settings.keys() <= _OPTIONS.keys():
+    if not settings or not settings.keys() <= OPTIONS.keys():
         return f"{call[0]}  # No option sets this. Use tune.command, in Python."
     return " ".join(
-        f"(no {_OPTIONS[key]})" if value == "None" else _OPTIONS[key] + " " + shlex.quote(value.strip("'\""))
+        f"(no {OPTIONS[key]})" if value == "None" else OPTIONS[key] + " " + shlex.quote(value.strip("'\""))
         for key, given in settings.items()
         for value in (given[1:-1].split(", ") if given.startswith("[") else [given])
     )

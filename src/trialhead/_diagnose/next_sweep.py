@@ -20,7 +20,7 @@ from trialhead._model.values import Array, Opaque, Values, is_number, opaque_lea
 MAX_LITERAL = 2000  # Characters. In Python, a longer value is left to the user to give.
 _BUILD = "$build"
 _NAMED = re.compile(r"<(?:function |class '(?:\w+\.)*)(\w+)[ ']")
-_OPTIONS = {**flags._OPTIONS, "name": "--name", "storage_path": "--storage"}
+_OPTIONS = {**flags.OPTIONS, "name": "--name", "storage_path": "--storage"}
 _SCHEDULERS = {
     "AsyncHyperBandScheduler": "asha",
     "AutoScheduler": "auto",
