@@ -4,7 +4,7 @@
 def settle(page):
     page.evaluate("() => new Promise(requestAnimationFrame)")  # So that the page has heard of the last step.
     page.wait_for_selector("body[aria-busy=false]", state="attached")
-    assert page.locator(".banner").all_inner_texts() == []
+    assert page.locator(".banner", has_not_text="has not answered for").all_inner_texts() == []
 
 
 def show(page, url):

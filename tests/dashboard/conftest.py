@@ -72,15 +72,21 @@ def browser():
         browser.close()
 
 
+@pytest.fixture(scope="module")
+def desktop(browser):
+    """Tests share it, since a new one costs more than most of them do."""
+    return browser.new_context(viewport={"width": 1440, "height": 900})
+
+
 @pytest.fixture
-def page(browser, request):
+def page(browser, desktop, request):
     """Fails its test on any error in the page, and on any request that leaves the dashboard.
 
-    A parameter has options for Playwright's `new_page`.
+    A parameter has Playwright's options for another device.
     """
     from playwright.sync_api import expect
 
-    page = browser.new_page(**getattr(request, "param", {"viewport": {"width": 1440, "height": 900}}))
+    page = browser.new_page(**request.param) if hasattr(request, "param") else desktop.new_page()
     page.set_default_timeout(PATIENCE_S * 1000)
     expect.set_options(timeout=PATIENCE_S * 1000)
     page.faults, page.asked = [], []

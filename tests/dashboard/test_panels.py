@@ -4,6 +4,7 @@ import json
 import math
 import random
 import subprocess
+import sys
 from collections import Counter
 from fractions import Fraction
 
@@ -25,6 +26,7 @@ from trialhead._present.literals import cell
 from trialhead._present.plots.common import readable_range
 from trialhead._present.plots.importance import importance
 from trialhead._present.timeline import Span
+from trialhead._storage import open_storage
 
 
 def ask(scripted, panel, **query):
@@ -228,3 +230,14 @@ def test_a_large_run_opens_from_its_snapshot_and_still_has_every_metric(tmp_path
     followed.catch_up()
     assert PANELS["head"](followed, {})["metrics"] == ["loss", "rare"]
     assert PANELS["trials"](followed, {})["rows"][-1]["metrics"] == {"loss": 0.5, "rare": 3}
+
+
+def test_a_swept_commands_line_gives_its_result_again(tmp_path, command):
+    script = tmp_path / "my train.py"
+    script.write_text("import sys; print('loss =', sys.argv[1])")
+    options = ["--metric", "loss", "--mode", "min", "--param", "lr=uniform(0, 1)", "--storage", tmp_path]
+    assert command("sweep", *options, "--name", "run", "--", sys.executable, script, "{lr}")[0] == 0
+    followed = FollowedRun(open_storage(tmp_path / "run"))
+    best = PANELS["head"](followed, {})["best"]
+    line = PANELS["trial"](followed, {"trial": best["id"]})["commands"]["rerun"]
+    assert subprocess.check_output(["bash", "-c", line], text=True) == f"loss = {best['value']}\n"

@@ -136,7 +136,8 @@ function markersOf({ marker = {}, line }, points) {
   const { symbol = "circle", size = 5, color = line?.color } = marker;
   const outline = SYMBOLS[symbol](size / 2);
   const edge = symbol === "circle" ? { color, width: size } : (marker.line ?? { color, width: 0 });
-  const style = `fill: ${tint(color)}; stroke: ${tint(edge.color)}; stroke-width: ${edge.width}; opacity: ${marker.opacity ?? 1}`;
+  const stroke = `stroke: ${tint(edge.color)}; stroke-width: ${edge.width}`;
+  const style = `fill: ${tint(color)}; ${stroke}; opacity: ${marker.opacity ?? 1}`;
   return h("path", { style, d: points.map((point) => (point ? `M${point}${outline}` : "")).join("") });
 }
 
@@ -228,7 +229,9 @@ export function figureOf(plot, width, height, ranges) {
     };
   }
   const rules = layout.shapes.map(({ x0, x1, y0, y1, line }) => {
-    const d = `M${x0 == null ? left : across(x0)} ${y0 == null ? area.top : up(y0)}L${x1 == null ? area.right : across(x1)} ${y1 == null ? bottom : up(y1)}`;
+    const [from, to] = x0 == null ? [left, area.right] : [x0, x1].map(across);
+    const [start, end] = y0 == null ? [area.top, bottom] : [y0, y1].map(up);
+    const d = `M${from} ${start}L${to} ${end}`;
     return h("path", {
       d,
       style: `stroke: ${tint(line.color)}; stroke-width: ${line.width}`,

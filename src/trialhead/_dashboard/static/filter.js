@@ -10,7 +10,8 @@ const VALUE = String.raw`${QUOTED}|${BRACKETED}|[^\s,|)]+`;
 const CONDITION = String.raw`(${QUOTED}|${BARE_KEY})\s*([<>!=]=|[<>=])\s*((?:${VALUE})(?:\|(?:${VALUE}))*)?`;
 const TERM = new RegExp(String.raw`${CONDITION}|${QUOTED}|[^\s,()]+`, "g");
 const WORDS_OF_FINDINGS = [
-  /^(\S+ of \S+ trials|all \S+ trials|both trials|the only trial|they all have|it has|the best is|the same happened in)\b/i,
+  /^(\S+ of \S+|all \S+|both|the only) trials?\b/i,
+  /^(they all have|it has|the best is|the same happened in)\b/i,
   /\. Of (the|a sample of) [\d,]+ that .*| and [\d,]+ more\b| \(and \S+ other messages?\)| out of param_space\b.*/g,
 ];
 const FILLERS = new Set(["", "and", "trial", "trials", "with", "keep"]);

@@ -57,7 +57,7 @@ function shell({ name, links, state, subtitle, banners, view, drawer }, content)
         aside(subtitle),
         h("button.quiet", theme, icon("theme")),
       ),
-      trouble && banner(trouble),
+      trouble && h(".banner.floating", { role: "alert" }, trouble),
       banners,
       h("main", { key: `${get("run")} ${view?.name}`, "data-pane": "main" }, content),
     ),

@@ -217,7 +217,8 @@ function configsCard(sides) {
   const [differing, same] = [true, false].map((wanted) => config.filter((row) => differ(row[2]) === wanted));
   const alike = get("show") === "differences" ? [] : same.map(([, ...rest]) => ["The same in all", ...rest]);
   const rows = [...differing, ...rowsOf("Latest values", "metrics"), ...alike];
-  const note = `${count(differing.length)} of ${countOf(config.length, "key")} ${differing.length === 1 ? "differs" : "differ"}`;
+  const verb = differing.length === 1 ? "differs" : "differ";
+  const note = `${count(differing.length)} of ${countOf(config.length, "key")} ${verb}`;
   return sideBySide(
     "Configs",
     { note, tools: toggle("Only differences", "show", "differences"), group: "cells" },

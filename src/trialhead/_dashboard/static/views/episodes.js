@@ -124,7 +124,8 @@ export default {
       picker("Split", "split", splits, { also: { episode: null } }),
       slider,
     ];
-    const note = `Step ${count(step)} of ${count(steps.at(-1))}. ${countOf(saved.length, "step")} saved in full. ${all?.absent ?? ""}`;
+    const inFull = all?.absent ?? `${countOf(saved.length, "step")} saved in full.`;
+    const note = `Step ${count(step)} of ${count(steps.at(-1))}. ${inFull}`;
     // Reading one holds the step, which would otherwise move on under it.
     if (get("episode") && !get("step")) set({ step });
     return h(

@@ -12,6 +12,7 @@ import { badge, card, chosen, empty, hintsOf, longName, picker, searchBox } from
 const MAX_LISTED = 200;
 const FOLLOW_WITHIN_PX = 40;
 const AFTER_A_MATCH_BYTES = 1000;
+const ENDED = ["finished", "stopped", "failed"];
 const NEWEST = { before: null, line: null };
 let placed = {}; // The pane and the answer that were last scrolled to.
 let isHolding = false; // The link has just been pinned to what is shown, which must not move.
@@ -84,9 +85,10 @@ function output(page, trial, rank) {
   const isLast = ({ number }) => number === trial.attempts.at(-1).number && trial.state === "failed";
   const { true: final = [], false: earlier = [] } = Object.groupBy(failuresOf(trial), isLast);
   const shown = ({ title, text }) => h("pre.failure", h("b", `${title}\n`), text);
+  const mayPrint = page.head.outcome === "running" && !ENDED.includes(trial.state);
   function onscroll({ target }) {
     const isUp = target.scrollHeight - target.scrollTop - target.clientHeight > FOLLOW_WITHIN_PX;
-    if (!isUp || before != null || page.head.outcome !== "running") return;
+    if (!isUp || before != null || !mayPrint) return;
     isHolding = true;
     set({ before: log.end });
   }

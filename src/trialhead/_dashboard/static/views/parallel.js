@@ -7,6 +7,7 @@ import { get, go, set } from "th/route.js";
 import { longName } from "th/widgets.js";
 
 const LEAST_DRAG = 0.015;
+const BEST_BAND = 4;
 const COLOURS = { failed: "failed", "no result": "paused" };
 let drag = null; // `{name, from, to}`
 
@@ -21,12 +22,11 @@ function lines(scales, trials, bands, rows) {
     .sort((a, b) => layerOf(a) - layerOf(b))
     .map((trial) => {
       const [{ id, label }, band, isLeftOut] = [trials[trial], bands[trial], layerOf(trial) < 0];
+      const shade = band === BEST_BAND ? Math.max(opacity, 0.7) : opacity;
       const attributes = {
         d: `M${scales.map(({ places }, x) => `${x + 0.5} ${(1 - places[trial]).toFixed(4)}`).join("L")}`,
         "data-band": isLeftOut ? "out" : band,
-        style:
-          !isLeftOut &&
-          `stroke: var(--${COLOURS[band] ?? `band-${band}`}); opacity: ${band === 4 ? Math.max(opacity, 0.7) : opacity}`,
+        style: !isLeftOut && `stroke: var(--${COLOURS[band] ?? `band-${band}`}); opacity: ${shade}`,
         onclick: () => go({ trial: id }),
       };
       const said = [label, ...scales.map(({ name, textAt }) => `${name}: ${textAt(trial)}`)];
