@@ -20,11 +20,13 @@ NODES = {
     "big": "CPUs=32 RealMemory=64000 Gres=gpu:4",
     "mid": "CPUs=24 RealMemory=48000 Gres=gpu:2",
     "extra": "CPUs=8 RealMemory=8000 Gres=gpu:4",
+    **dict.fromkeys(("pair1", "pair2"), f"{_SMALL} Gres=gpu:1"),
     **dict.fromkeys(("low1", "low2", "graced", "spot", "doomed", "frail"), _SMALL),
 }
 PARTITIONS = {
     "main": "Nodes=big,mid Default=YES MaxTime=60",
     "gpu": "Nodes=extra",
+    "pair": "Nodes=pair[1-2]",
     "low": "Nodes=low[1-2] MaxTime=60",
     "grace": "Nodes=graced,spot MaxTime=60 PreemptMode=CANCEL GraceTime=120",
     "urgent": "Nodes=low[1-2],graced,spot PriorityTier=2",

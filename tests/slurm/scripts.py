@@ -5,6 +5,7 @@ A run that the test must interrupt goes on until the file `enough` exists, so no
 
 import json
 import os
+import random
 import socket
 import sys
 import tempfile
@@ -41,6 +42,7 @@ def count(api, name):
 
 
 def counting_trial(config):
+    log("seeds", config["seed"])
     count(tune, config["x"])
 
 
@@ -60,7 +62,7 @@ def kept(**more):
 def counting_sweep(trials=2, **more):
     results = tune.Tuner(
         counting_trial,
-        param_space={"x": tune.grid_search(list(range(trials)))},
+        param_space={"x": tune.grid_search(list(range(trials))), "seed": random.randrange(100, 10**9)},
         run_config=tune.RunConfig(**kept(**more)),
     ).fit()
     say("counted", {"errors": results.num_errors, "steps": [steps_of(result) for result in results]})
@@ -103,7 +105,8 @@ def dated_sweep():
 
 
 def gang():
-    def loop():
+    def loop(config):
+        log("seeds", config["seed"])
         saved = train.get_checkpoint()
         step = saved.get_metadata()["step"] if saved else 0
         while step < 3 or not train.collective.broadcast_from_rank_zero((HERE / "enough").exists()):
@@ -117,7 +120,10 @@ def gang():
 
     scaling = train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
     config = train.RunConfig(storage_path="runs", checkpoint_config=train.CheckpointConfig(num_to_keep=1))
-    result = train.DataParallelTrainer(loop, scaling_config=scaling, run_config=config).fit()
+    drawn = {"seed": random.randrange(100, 10**9)}
+    result = train.DataParallelTrainer(
+        loop, train_loop_config=drawn, scaling_config=scaling, run_config=config
+    ).fit()
     say("counted", {"errors": 0, "steps": [list(range(1, result.metrics["step"] + 1))]})
 
 
@@ -158,6 +164,25 @@ def survey():
         log("refused", error)
     places = sorted([result.metrics["host"], result.metrics["gpu"]] for result in results)
     say("survey", {"total": total, "places": places, "variables": results[0].metrics["slurm"]})
+
+
+def beside_another():
+    """Each trial holds its GPU until the test lets it go."""
+
+    def trial(config):
+        place = f"{socket.gethostname()}-{os.environ['CUDA_VISIBLE_DEVICES']}"
+        os.mkdir(HERE / place)  # Fails if another trial has it.
+        log("held", place)
+        while not (HERE / "enough").exists():
+            time.sleep(0.1)
+        os.rmdir(HERE / place)
+
+    results = tune.Tuner(
+        tune.with_resources(trial, {"gpu": 1}),
+        tune_config=tune.TuneConfig(num_samples=2),
+        run_config=tune.RunConfig(storage_path="runs"),
+    ).fit()
+    log("errors", results.num_errors)
 
 
 def command():
@@ -208,6 +233,13 @@ def many_short_trials():
     def trial(config):
         return {"job": os.environ["SLURM_JOB_ID"]}
 
+    class OneAtATime(tune.search.Searcher):
+        def suggest(self, trial_id):
+            return {}
+
+        def on_trial_complete(self, trial_id, result=None, error=False):
+            pass
+
     def last(config):
         if config["waits"]:
             log("waiting", os.environ["SLURM_JOB_ID"])
@@ -226,7 +258,7 @@ def many_short_trials():
     )
     results = tune.Tuner(
         tune.with_resources(trial, {"cpu": 1}),
-        tune_config=tune.TuneConfig(num_samples=40, max_concurrent_trials=3),
+        tune_config=tune.TuneConfig(num_samples=40, max_concurrent_trials=3, search_alg=OneAtATime()),
         run_config=tune.RunConfig(storage_path="runs"),
     ).fit()
     say("short", [result.metrics["job"] for result in results])

@@ -1,9 +1,13 @@
 """What is read from Slurm's answers and the user's options, and what is decided from that."""
 
+import argparse
+import functools
 import math
+import os
 import tempfile
 import time
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +18,7 @@ from trialhead import tune
 from trialhead._core.pool import Pool
 from trialhead._engines.allocators.slurm import demand
 from trialhead._engines.protocol import EarlierRun
-from trialhead._engines.slurm import client, grant, job, options, reasons, records
+from trialhead._engines.slurm import calls, client, grant, job, options, reasons, records
 from trialhead._engines.slurm.records import Record, Records
 from trialhead._engines.transports.slurm import node
 from trialhead._model.resources import Node, Request
@@ -177,6 +181,9 @@ def test_jobs_are_as_large_as_what_waits_and_none_is_asked_for_twice():
     assert demand.plan(wants, [], [], SHAPES, {}, 4).new == [{"CPU": 8}, {"CPU": 3}]
     asked = [Node("a", "a", {"CPU": 8}), Node("b", "b", {"CPU": 3}), Node("c", "c", {"CPU": 3})]
     assert demand.plan(wants, asked, [], SHAPES, {}, 1) == ([], {"a", "b"}, [])
+    assert demand.plan(wants[:1], [], [], SHAPES, {}, 4, wants[:4]).new == [{"CPU": 5}]
+    assert demand.plan(wants[:1], [], [], SHAPES, {}, 4, wants).new == [{"CPU": 8}]
+    assert demand.plan(wants[:1], asked, [], SHAPES, {}, 1, wants * 2) == ([], {"a"}, [])
     on_one_host = [Node(name, "host", {"CPU": 1}) for name in "ab"]
     assert demand.place(Request(({"CPU": 1.0},) * 2, "STRICT_SPREAD"), on_one_host, []) is None
 
@@ -223,7 +230,7 @@ def test_a_call_is_known_again_whatever_the_clock_says_but_not_with_other_values
         stamps = [time.strftime(form, time.localtime(at)) for form in ("%Y-%m-%d/%H-%M-%S", "%y%m%d_%H%M")]
         with tempfile.TemporaryDirectory() as folder:
             space = {"lr": lr, "data": data, "x": tune.uniform(1, upper), "out": [*stamps, at, folder]}
-        return records.outline((tune.with_parameters(lambda config, table: 0, table=object()), space), at)
+        return calls.outline((tune.with_parameters(lambda config, table: 0, table=object()), space), at)
 
     now = 1_800_000_000
     assert outline(now) == outline(now + 3 * 86_400 + 4321)
@@ -246,6 +253,96 @@ def test_equal_calls_find_their_own_runs_and_another_job_of_that_number_finds_no
     assert start(2, 20.0, "baac") == ["b2", "a0", "a1", None]
     assert start(0, 30.0, "a") == [None]
     assert start(1, 40.0, "ba") == [None, "a0"]
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch):
+    """Makes one in that start of the job. Returns the name of the run that it goes on with, or begins."""
+    monkeypatch.setenv(records.FOLDER_VARIABLE, str(tmp_path))
+
+    def call(restarts, name, given, is_finished=True):
+        record = Records(replace(JOB, restarts=restarts, start=restarts))
+        run = record.claim(given, given) or EarlierRun("", name, name)
+        record.update(run=replace(run, is_finished=is_finished))
+        return run.name
+
+    return call
+
+
+def _by_global(fold):
+    namespace = {"FOLD": fold}
+    exec("def loop(): return [FOLD for _ in 'x']", namespace)
+    return namespace["loop"]
+
+
+def _by_variable(fold):
+    os.environ["FOLD"] = str(fold)
+    return lambda: os.environ["FOLD"]
+
+
+FOLDS = {
+    "closure": lambda fold: lambda: fold,
+    "default": lambda fold: lambda fold=fold: fold,
+    "partial": lambda fold: functools.partial(print, fold=fold),
+    "namespace": lambda fold: argparse.Namespace(fold=fold),
+    "array": lambda fold: tune.with_parameters(lambda config, rows: 0, rows=np.arange(10_000) + fold),
+    "numpy number": lambda fold: {"fold": np.int64(fold)},
+    "class": lambda fold: type("Model", (), {"fold": fold}),
+    "large seed": lambda fold: {"seed": 1000 + fold},
+    "global": _by_global,
+    "variable": _by_variable,
+}
+
+
+@pytest.mark.parametrize("way", FOLDS)
+@pytest.mark.parametrize("was_in_fit", [True, False])
+def test_a_script_that_skips_what_it_has_done_never_gets_another_calls_run(
+    call, monkeypatch, way, was_in_fit
+):
+    monkeypatch.setenv("FOLD", "")
+    call(0, "0", FOLDS[way](0))
+    call(0, "1", FOLDS[way](1))
+    if was_in_fit:
+        call(0, "2", FOLDS[way](2), is_finished=False)
+
+    assert call(1, "new 2", FOLDS[way](2)) == ("2" if was_in_fit else "new 2")
+    assert call(1, "new 3", FOLDS[way](3)) == "new 3"
+    assert call(1, "new 1", FOLDS[way](1)) == "1"
+
+
+def test_a_script_that_gives_up_what_was_cut_off_begins_the_next(call):
+    call(0, "0", FOLDS["closure"](0))
+    call(0, "1", FOLDS["closure"](1), is_finished=False)
+
+    assert call(1, "2", FOLDS["closure"](2)) == "2"
+
+
+def test_no_checksum_of_a_secret_is_recorded():
+    def given(word):
+        password = word
+        return {"db": {"password": word}}, lambda: password, ["x.py", "--api-key", word, f"--token={word}"]
+
+    assert calls.marks_of(given("hunter2"), 0) == calls.marks_of(given("swordfish"), 0)
+
+
+def test_a_list_item_may_hold_a_short_option_and_its_value():
+    assert options.read_options(["-p gpu"])["partition"] == "gpu"
+
+
+def test_calls_that_drew_a_seed_go_on_with_the_one_that_they_began_with(call):
+    def given(fold, seed, lr=0.1):
+        config = {"lr": lr, "data": {"split_seed": np.int64(seed)}, "args": argparse.Namespace(seed=seed)}
+        return config, lambda: fold, ["--seed", str(seed), f"--master_port={seed}"]
+
+    call(0, "0", given(0, 111))
+    call(0, "1", given(1, 22222))
+    call(0, "2", given(2, 333), is_finished=False)
+
+    assert call(1, "other", given(2, 444, lr=0.2)) == "other"
+    assert call(1, "counted", given(2, 4)) == "counted"
+    for fold, seed in ((1, 22222), (2, 333)):
+        assert call(1, "new", again := given(fold, 98765)) == str(fold)
+        assert again[0] == given(fold, seed)[0]
 
 
 def test_a_job_stops_requeueing_after_two_starts_that_got_nowhere():

@@ -72,6 +72,7 @@ def test_unnamed_runs_of_one_script_go_on_after_a_time_limit(site):
     assert sorted(site.lines("quick")) == [["1"], ["2"], ["3"]]  # What had ended did not run again,
     assert site.lines("early") == [["[1,", "2]", "3"]] * 2  # and gave the same results.
     assert site.lines("after") == [["after"]]
+    assert site.lines("seeds") == site.lines("seeds")[:1] * 4
     assert f"Slurm job {job}_7 reaches its time limit" in site.why("counting")
     assert len(os.listdir(site.folder / "runs")) == 3
 
@@ -103,6 +104,8 @@ def test_a_gang_on_two_nodes_goes_on_after_a_preemption(site):
     assert (site.final_state(job), site.restarts(job)) == ("COMPLETED", 1)
     site.assert_each_step_once(0)
     assert {site.lines(f"steps-{rank}")[0][1] for rank in (0, 1)} == {"low1", "low2"}
+    assert site.lines("seeds") == site.lines("seeds")[:1] * 4
+    assert "has chosen another seed" in site.output
     assert f"Slurm job {job} was preempted" in site.why()
 
 
@@ -224,6 +227,18 @@ def test_every_way_of_asking_gives_exactly_what_was_granted(site):
 
 
 @scenario
+def test_two_runs_of_one_job_never_get_the_same_gpu(site):
+    script = f"{PYTHON} beside_another"
+    job = site.submit("--partition=pair --nodes=2 --ntasks=4 --gpus-per-node=1", f"{script} & {script}; wait")
+    site.until(lambda: len(site.lines("held")) >= 2)
+    site.until(lambda: "held by another run of this Slurm job" in site.output or site.lines("errors"))
+    (site.folder / "enough").touch()
+
+    assert site.final_state(job) == "COMPLETED"
+    assert (len(site.lines("held")), site.lines("errors")) == (4, [["0"], ["0"]])
+
+
+@scenario
 def test_a_job_without_slurms_commands_stays_within_its_grant_and_says_so(site):
     job = site.submit("--cpus-per-task=3 --mem=900", f"env PATH=/nowhere {PYTHON} totals")
 
@@ -257,7 +272,8 @@ def test_many_trials_share_a_few_jobs_and_an_idle_one_is_given_back(site):
 
     jobs = site.result("short")
     assert len(jobs) == 40
-    assert len(set(jobs)) <= 2
+    assert len(set(jobs)) == 1  # With room for three, though a searcher shows only its next trial.
+    assert "NumCPUs=3" in site.ask(f"scontrol show job {jobs[0]}")
     assert "Comment=$(touch hacked); `x` a" in site.ask(f"scontrol show job {jobs[0]}")
     assert not (site.folder / "hacked").exists()
     assert site.lines("calls").count(["srun"]) <= 6  # Two of them only have the options judged.

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trialhead._core.pool import UNIT
-from trialhead._model.resources import Resources, total
+from trialhead._model.resources import Resources, Slot, total
 
 GpuShares = dict[str, int]  # By GPU, in ten-thousandths of it.
 _MAX_JOBS_SET_ASIDE = 16
@@ -54,6 +54,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     wants: tuple[Want, ...] = ()  # Only those that would start if it had the machine to itself.
     since: float = 0.0  # When it began to wait, or last gave something back.
     is_responding: bool = True
+    slots: tuple[Slot, ...] = ()  # All that the runs of a Slurm job with several nodes tell each other.
 
 
 class Refusal(Struct, frozen=True):

@@ -6,11 +6,13 @@ from collections import Counter
 
 from trialhead._core.attempt import stimuli as st
 from trialhead._core.state import Job
+from trialhead._driver.admission import MAX_DEMAND
 from trialhead._driver.executor import Executor
 from trialhead._driver.run import Run
 from trialhead._driver.signals import DriverSignals
 from trialhead._engines.protocol import BatchJob, EarlierRun, Ending
 from trialhead._model import events as ev
+from trialhead._model.resources import Request
 from trialhead._model.specs import Failure, Reason
 from trialhead._model.units import format_duration
 
@@ -25,7 +27,7 @@ class BatchWatch:
         self._has_progressed = False
         self._fruitless: Counter[tuple[str, int | None]] = Counter()
         if news := run.workers.engine.news:
-            news.on_news = self._on_news
+            news.on_news, news.still_to_come = self._on_news, self._still_to_come
         if self._job:
             self._begin(self._job)
 
@@ -61,6 +63,16 @@ class BatchWatch:
         elif type(event) is ev.CheckpointCommitted:
             owner = self._run.view.every_checkpoint[event.checkpoint].job
             self._has_progressed |= not _starts_over(self._run.view.every_job[owner])
+
+    def _still_to_come(self, request: Request) -> int:
+        """A searcher shows only its next trial."""
+        state = self._run.state
+        if state.search_ended or all(job.request != request for job in state.pending.values()):
+            return 0
+        planned, at_once, waiting = state.spec.planned_jobs, state.spec.max_concurrent, len(state.pending)
+        unmade = MAX_DEMAND if planned is None else planned - state.jobs_made
+        turns = MAX_DEMAND if at_once is None else at_once - len(state.live) - waiting
+        return min(unmade, turns, MAX_DEMAND - waiting)
 
     def _note(self, news: Reason) -> None:
         self._run.note("info" if news.kind in _ROUTINE else "warning", news.kind, news.message, **news.facts)

@@ -157,8 +157,11 @@ class BatchJob(Protocol):
     def outlook(self) -> tuple[str, bool]:
         """What will happen at its time limit, and whether all is well with that."""
 
-    def earlier_run(self, identity: object) -> EarlierRun | None:
-        """The run that a call with an equal `identity` began, when the job last started."""
+    def earlier_run(self, identity: object, given: object) -> EarlierRun | None:
+        """The run that a call with an equal `identity` began, when the job last started.
+
+        `given` tells such calls apart. The seeds in it are set back to those that the run began with.
+        """
 
     def begin(self, run: EarlierRun, on_ending: Callable[[Ending], None]) -> None: ...
 
@@ -170,9 +173,10 @@ class BatchJob(Protocol):
 
 
 class NodeNews(Protocol):
-    """An allocator that can say why a node goes."""
+    """An allocator that can say why a node goes, and may size its nodes for jobs that are yet to be made."""
 
     on_news: Callable[[Reason], None]
+    still_to_come: Callable[[Request], int]  # How many more like this one could run beside it.
 
 
 class Engine:

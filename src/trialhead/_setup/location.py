@@ -38,7 +38,7 @@ def earlier_run(
     job: BatchJob, kind: str, parent: Storage, name: str | None, *given: object
 ) -> tuple[Storage, EarlierRun] | None:
     """The run that this same call began before its job was requeued. With no name, it is known by `given`."""
-    earlier = job.earlier_run((kind, parent.uri, name or (sys.argv, given)))
+    earlier = job.earlier_run((kind, parent.uri, name or (sys.argv, given)), (given, sys.argv))
     if earlier is None:
         return None
     # Its folder may be named after the time at which the script first started.

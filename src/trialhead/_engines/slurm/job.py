@@ -22,7 +22,7 @@ from trialhead._engines.slurm.reasons import WHAT_HAPPENED, cause_of_end, clock_
 from trialhead._engines.slurm.records import FOLDER_VARIABLE, Record, Records, left_behind, why_stalled
 from trialhead._model.errors import SlurmError
 from trialhead._model.specs import Reason
-from trialhead._model.units import format_duration
+from trialhead._model.units import format_duration, listing
 from trialhead._os.reactor import Reactor, Timer
 from trialhead._os.variables import preemption_grace_s
 
@@ -142,9 +142,9 @@ class SlurmJob:
         if self._poller:
             self._poller.hurry()
 
-    def earlier_run(self, identity: object) -> EarlierRun | None:
+    def earlier_run(self, identity: object, given: object) -> EarlierRun | None:
         try:
-            return self._records.claim(identity) if self._records else None
+            return self._records.claim(identity, given) if self._records else None
         except OSError as error:
             self._do_without_records(error)
             return None
@@ -156,6 +156,16 @@ class SlurmJob:
             self.warnings.append(
                 f"Slurm job {self._first.id} was requeued, and this run starts anew. The one that was cut "
                 f"off, {left[0].name}, had another name, config or arguments."
+            )
+        if self._records and (keys := self._records.seeds_put_back):
+            self.warnings.append(
+                f"Slurm job {self._first.id} was requeued, and its script has chosen another "
+                f"{listing(keys)}. {run.name} goes on with what it began with, which is back in the config."
+            )
+        elif self._records and self._records.call_differs:
+            self.warnings.append(
+                f"Slurm job {self._first.id} was requeued, and goes on with {run.name}, though a value in "
+                "its arguments or config, or one that its function uses, has changed."
             )
         self._run, self._on_ending = run, on_ending
         self._judge(self.latest)

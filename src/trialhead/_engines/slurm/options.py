@@ -77,7 +77,7 @@ def _parse(words: Sequence[str], setting: str) -> Options:
         if long := re.fullmatch(r"(?s)--([a-z][a-z\d-]*)(?:=(.*))?", word):
             name, value = long[1], long[2]
         elif word[:1] == "-" and word[1:2] in _SHORT:
-            name, value = _SHORT[word[1]], word[2:] or None
+            name, value = _SHORT[word[1]], word[2:].strip() or None
         elif open_name and not word.startswith("-"):
             name, value = open_name, word
         else:

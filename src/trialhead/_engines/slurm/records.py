@@ -1,21 +1,19 @@
 """Which runs a batch job has begun, so that the same script goes on with them after a requeue.
 
 Each `fit()` of each start of the job has one small file, `RESTARTS-KEY-NUMBER`. The key stands for what
-the call was given, and the number counts equal calls. So several scripts can share a job with no lock.
+the call was given, and the number for one run among those of that key. Whoever creates the file has the run,
+so several scripts can share a job with no lock.
 """
 
 from __future__ import annotations
 
 import contextlib
-import datetime
 import hashlib
 import itertools
 import os
-import re
 import shutil
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,14 +22,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trialhead._engines.protocol import EarlierRun
+from trialhead._engines.slurm import calls
 from trialhead._engines.slurm.client import Job
 
 FOLDER_VARIABLE = "TRIALHEAD_SLURM_DIR"
 KEPT_S = 90 * 86_400
 STALLS_ALLOWED = 1  # A script may spend one whole job on what it then has cached.
 UNRECORDED_RESTARTS = 3
-_DAY_S = 86_400
-_MAX_ITEMS, _MAX_DEPTH, _MAX_TEXT = 100, 6, 1000
 
 
 class Record(Struct, frozen=True):
@@ -40,6 +37,8 @@ class Record(Struct, frozen=True):
     run: EarlierRun | None = None
     state: Literal["running", "out of time", "stopped"] = "running"
     progressed: bool = False
+    marks: tuple[int, ...] = ()  # See `calls.marks_of`.
+    seeds: dict[str, int] = {}
 
 
 def shared_folder() -> Path:
@@ -61,10 +60,13 @@ class Records:
         self.folder = shared_folder() / "jobs" / f"{job.id}-{_digest(job.origin)}"
         self._path: Path | None = None
         self._own = Record(job.restarts, job.start)
+        self.seeds_put_back: list[str] = []
+        self.call_differs = False  # From the one whose run it goes on with.
 
-    def claim(self, identity: object) -> EarlierRun | None:
+    def claim(self, identity: object, given: object = None) -> EarlierRun | None:
         """Begins this call's record, and returns the run that the same call began in an earlier start."""
-        job, key = self._job, _digest(outline(identity, time.time()))
+        job, now = self._job, time.time()
+        key, marks = _digest(calls.outline(identity, now)), calls.marks_of(given, now)
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         records = self._read()
         if not records:
@@ -72,14 +74,26 @@ class Records:
         for name, record in list(records.items()):  # Of another job that had this number.
             if record.restarts >= job.restarts and record.job_start != job.start:
                 (self.folder / name).unlink(missing_ok=True)
-        for number in itertools.count():
-            path = self.folder / f"{job.restarts}-{key}-{number}"
+                del records[name]
+        earlier = {
+            int(number): record
+            for name, record in sorted(records.items(), key=lambda item: item[1].restarts)
+            if (number := name.partition(f"-{key}-")[2]).isdecimal()
+            and record.restarts < job.restarts
+            and record.run
+        }
+        is_catching_up = bool(left_behind(list(records.values()), job.restarts))
+        unused = itertools.count(max(earlier, default=-1) + 1)
+        for chosen in itertools.chain(candidates(earlier, marks, is_catching_up), unused):
+            path = self.folder / f"{job.restarts}-{key}-{chosen}"
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)
                 break
-        earlier = (records.get(f"{restarts}-{key}-{number}") for restarts in reversed(range(job.restarts)))
-        self._path = path
-        self.update(run=next((record.run for record in earlier if record and record.run), None))
+        self._path, found = path, earlier.get(chosen)
+        seeds = found.seeds if found else calls.seeds_in(given)
+        self.update(run=found and found.run, marks=marks, seeds=seeds)
+        self.seeds_put_back = calls.put_back(given, seeds)
+        self.call_differs = found is not None and found.marks != marks
         return self._own.run
 
     def update(self, **changes: Any) -> None:
@@ -98,6 +112,25 @@ class Records:
             with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # Another script is writing it.
                 records[path.name] = msgspec.json.decode(path.read_bytes(), type=Record)
         return records
+
+
+def candidates(earlier: Mapping[int, Record], marks: tuple[int, ...], is_catching_up: bool) -> list[int]:
+    """The numbers of the runs that a call may go on with, the likeliest first.
+
+    A script may skip what it has done. So once it has come to where it was cut off, a call that differs at
+    all from a finished one is new work. Until then, the difference is taken for something that it drew,
+    unless the call has none of what set that run apart from the others.
+    """
+    common = set.intersection(*(set(it.marks) for it in earlier.values())) if earlier else set()
+    ranks = {}
+    for number, record in earlier.items():
+        own, is_due = (
+            set(record.marks) - common,
+            is_catching_up or not (record.run and record.run.is_finished),
+        )
+        if record.marks == marks or (is_due and not (own and own.isdisjoint(marks))):
+            ranks[number] = record.marks != marks, len(set(marks) ^ set(record.marks)), number
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def left_behind(records: Sequence[Record], restarts: int) -> list[EarlierRun]:
@@ -132,37 +165,6 @@ def why_stalled(records: Sequence[Record], restarts: int) -> str | None:
         f"it has made no progress in {stalls} starts in a row: no trial ended, and none went on from a "
         "checkpoint to a later one. Report checkpoints and load them with get_checkpoint(), or raise --time"
     )
-
-
-def outline(value: object, now: float) -> str:
-    """Equal for what a script builds in the same way each time, even from the clock or a temporary folder."""
-    days = (datetime.date.fromtimestamp(now - ago) for ago in (-_DAY_S, 0, _DAY_S))
-    dates = "|".join(day.strftime("(%Y|%y)[-_./]?%m[-_./]?%d") for day in days)
-    varying = re.compile(
-        rf"(?<!\d)(({dates})([-_./:T ]?\d\d){{0,3}}(\.\d+)?|(?P<epoch>\d{{10}})(\.?\d+)?)(?!\d)"
-        rf"|(?<={re.escape(os.path.join(tempfile.gettempdir(), 'tmp'))})\w{{8}}"
-    )
-
-    def mask(match: re.Match[str]) -> str:
-        return match[0] if match["epoch"] and abs(int(match["epoch"]) - now) > _DAY_S else "*"
-
-    return " ".join(varying.sub(mask, word) for word in _words(value, _MAX_DEPTH))
-
-
-def _words(value: Any, depth: int) -> Iterator[str]:
-    if value is None or isinstance(value, (str, int, float, os.PathLike)):
-        yield str(value)[:_MAX_TEXT]
-        return
-    yield str(getattr(value if callable(value) else None, "__name__", type(value).__name__))
-    parts: Any = ()
-    if isinstance(value, Mapping):
-        parts = itertools.chain.from_iterable(value.items())
-    elif isinstance(value, (list, tuple)):
-        parts = value
-    elif type(value).__module__.startswith("trialhead."):  # Such as a domain, or a command.
-        parts = getattr(value, "__dict__", {}).values()
-    for part in itertools.islice(parts, 2 * _MAX_ITEMS if depth else 0):
-        yield from _words(part, depth - 1)
 
 
 def _digest(text: str) -> str:

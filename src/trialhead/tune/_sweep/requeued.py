@@ -22,7 +22,7 @@ def as_restore(sweep: Sweep, job: BatchJob) -> Sweep | None:
         return None
     config = sweep.run_config or RunConfig()
     parent = parent_storage(config.storage_path, config.storage_filesystem)
-    found = earlier_run(job, "tune", parent, config.name, sweep.trainable, sweep.param_space)
+    found = earlier_run(job, "tune", parent, config.name, sweep.param_space, sweep.trainable)
     if found is None:
         return None
     storage, earlier = found

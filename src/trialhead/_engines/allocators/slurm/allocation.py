@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from trialhead._core.feasibility import why_infeasible
+from trialhead._core.pool import Pool
+from trialhead._core.sharing import Claim
 from trialhead._engines.allocators.shared import SharedAllocator
 from trialhead._engines.allocators.slurm.base import SlurmAllocator
 from trialhead._engines.protocol import Listener
@@ -16,8 +21,9 @@ from trialhead._engines.slurm.reasons import WHAT_HAPPENED
 from trialhead._engines.transports.slurm.link import Link
 from trialhead._engines.transports.slurm.transport import SrunTransport
 from trialhead._model.errors import InfeasibleRequestError, SlurmError, WorkerStartError
-from trialhead._model.resources import Node, Request, Resources, Slot, Wait
+from trialhead._model.resources import Node, Request, Resources, Slot, Wait, describe, total
 from trialhead._model.units import format_duration, listing
+from trialhead._os.claims import Claims, join
 from trialhead._os.reactor import Reactor
 
 STRAGGLER_S = 15.0  # Work starts without a node that takes longer.
@@ -43,6 +49,8 @@ class OneNodeAllocator(SharedAllocator):
 
 
 class AllocationAllocator(SlurmAllocator):
+    """Runs that one batch script starts side by side share the nodes: a slot goes to whichever asks first."""
+
     def __init__(
         self,
         transport: SrunTransport,
@@ -55,11 +63,18 @@ class AllocationAllocator(SlurmAllocator):
         self._known = {host: Node(host, host, grant) for host, grant in grants.items()}
         self._failed_starts: Counter[str] = Counter()
         self._refuse_gres: set[str] = set()
+        self._claim = Claim(os.urandom(6).hex(), pid=os.getpid())
+        self._claims: Claims | None = None
+        self._others: dict[int, tuple[Slot, ...]] = {}  # What they hold, by the driver's process.
 
     def open(self, reactor: Reactor, listener: Listener) -> None:
         """Waits a moment for the nodes, since only they know their GPUs' numbers and their addresses."""
         super().open(reactor, listener)
         self._job.on_refresh, self._began = self._replace_lost_steps, reactor.now()
+        job = self._job.latest
+        if claims := join(reactor, f"slurm-{job.id}-{job.start:.0f}", self._claim, self._on_claims):
+            self._claims = claims
+            self._read_claims()
         for host in self._grants:
             self._start_step(host)
         while starting := self._starting():
@@ -74,6 +89,12 @@ class AllocationAllocator(SlurmAllocator):
                 if self._links[host].hello or self._links[host].has_ended.is_set():
                     self._hear(host, self._links[host])
 
+    def close(self) -> None:
+        super().close()
+        if self._claims:
+            self._claims.close()
+            self._claims = None
+
     def nodes(self) -> tuple[Node, ...]:
         """With those that are starting, or can't: the checks of nodes then say why."""
         going = {host for host, link in self._links.items() if link.hello and link in self._going}
@@ -84,7 +105,16 @@ class AllocationAllocator(SlurmAllocator):
 
     def reserve(self, key: int, request: Request) -> tuple[Slot, ...] | Wait:
         answer = super().reserve(key, request)
-        if not isinstance(answer, Wait) or not why_infeasible(request, self._nodes, ""):
+        while not isinstance(answer, Wait) and not self._publish():
+            self.release(key)
+            answer = super().reserve(key, request)
+        if not isinstance(answer, Wait):
+            return answer
+        if self._others and Pool(self._nodes, self._taken()).place(request):
+            who = listing([f"process {pid}" for pid in sorted(self._others)])
+            what = describe(total(request.smallest().bundles))
+            return Wait("shared", f"{what}, held by another run of this Slurm job ({who})")
+        if not why_infeasible(request, self._nodes, ""):
             return answer
         job = self._job.latest
         if why_infeasible(request, [self._known[host] for host in self._grants], ""):
@@ -98,6 +128,52 @@ class AllocationAllocator(SlurmAllocator):
             why = link.last_words if link.exit else f"It is {link.phase()}."
             raise WorkerStartError(1, f"{host} is not ready after {format_duration(waited)}. {why}")
         return Wait("queue", f"node {host} of Slurm job {job.id} to answer")
+
+    def release(self, key: int) -> None:
+        super().release(key)
+        self._publish()
+
+    def lend(self, key: int) -> None:
+        super().lend(key)
+        self._publish()
+
+    def reclaim(self, key: int) -> bool:
+        if not super().reclaim(key):
+            return False
+        if self._publish():
+            return True
+        self.lend(key)
+        return False
+
+    def _publish(self) -> bool:
+        """False if another run has taken the same slots meanwhile. At least one of the two sees that."""
+        if not self._claims or (slots := tuple(self._taken())) == self._claim.slots:
+            return True
+        self._claim = replace(self._claim, slots=slots)
+        self._claims.write(self._claim, None)
+        if has_changed := self._read_claims():
+            self._reactor.call_soon(self._on_change)
+        self._claims.notify()
+        return not (has_changed and self._pool.is_overdrawn())
+
+    def _read_claims(self) -> bool:
+        """Whether anything has changed."""
+        assert self._claims
+        others: dict[int, tuple[Slot, ...]] = {}
+        for claim in (it for it in self._claims.read()[0] if it.slots):
+            others[claim.pid] = others.get(claim.pid, ()) + claim.slots
+        if has_changed := others != self._others:
+            self._others = others
+            self._count_anew()
+        return has_changed
+
+    def _on_claims(self) -> None:
+        if self._claims and self._read_claims():
+            self._on_change()
+
+    def _count_anew(self) -> None:
+        super()._count_anew()
+        self._pool.take(slot for slots in self._others.values() for slot in slots)
 
     def _starting(self) -> list[str]:
         return [host for host in sorted(self._missing()) if self._links[host] not in self._going]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from trialhead._core.pool import Pool
+from trialhead._core.pool import Pool, split_for_lending
 from trialhead._engines.allocators.exclusive import ExclusiveAllocator
 from trialhead._engines.protocol import Exit, Listener
 from trialhead._engines.settings import EngineSettings
@@ -28,6 +28,7 @@ class SlurmAllocator(ExclusiveAllocator):
         super().__init__(())
         self.on_draining: Callable[[str, int], None] = lambda node, deadline_ms: None
         self.on_news: Callable[[Reason], None] = lambda news: None
+        self.still_to_come: Callable[[Request], int] = lambda request: 0
         self._transport, self._links, self._settings = transport, transport.links, settings
         self._known: dict[str, Node] = {}
         self._going: set[Link] = set()
@@ -62,11 +63,15 @@ class SlurmAllocator(ExclusiveAllocator):
     def _usable(self) -> set[str]:
         return {node.id for node in self._nodes}
 
-    def _pool_of(self, nodes: Sequence[Node]) -> Pool:
-        pool = Pool(nodes, (slot for _, slots in self._held.values() for slot in slots))
-        for lent in self._lent.values():
-            pool.give_back(lent)
-        return pool
+    def _taken(self) -> list[Slot]:
+        return [
+            slot
+            for key, (request, slots) in self._held.items()
+            for slot in (split_for_lending(slots, request.spare)[0] if key in self._lent else slots)
+        ]
+
+    def _count_anew(self) -> None:
+        self._pool, self._refused = Pool(self._nodes, self._taken()), None
 
     def _start(self, node_id: str, options: Sequence[str], grant: Resources | None) -> Link:
         link = self._transport.start(node_id, options, grant)
@@ -92,7 +97,7 @@ class SlurmAllocator(ExclusiveAllocator):
         links = self._links.items()
         ready = (key for key, link in links if link.hello and link not in self._going and not link.is_closed)
         self._nodes = tuple(self._known[key] for key in ready if key in self._known)
-        self._pool, self._refused = self._pool_of(self._nodes), None
+        self._count_anew()
         self._on_change()
 
     def _drain(self, node_id: str, deadline: float) -> None:

@@ -48,9 +48,14 @@ def plan(
     shapes: Sequence[Resources],
     fixed: Resources,
     room: int,
+    to_come: Sequence[Request] = (),
 ) -> Plan:
-    """Packs the requests in order: into `nodes`, and then into at most `room` further ones."""
+    """Packs the requests in order: into `nodes`, and then into at most `room` further ones.
+
+    Those `to_come` only make the further ones larger.
+    """
     present, taken, first, unmet = list(nodes), list(taken), len(taken), []
+    at_hand = {node.id for node in nodes}
     for request in map(without_labels, wants):
         for size in range(len(request.bundles), len(request.smallest().bundles) - 1, -1):
             part = request.first(size)
@@ -68,6 +73,8 @@ def plan(
             taken += slots
         else:
             unmet.append(request)
+    for request in map(without_labels, to_come):
+        taken += place(request, present[len(nodes) :], [it for it in taken if it.node not in at_hand]) or ()
     sizes = (total(it.resources for it in taken if it.node == node.id) for node in present[len(nodes) :])
     new = [{name: float(math.ceil(it)) for name, it in ({"CPU": 1} | size).items()} | fixed for size in sizes]
     return Plan(new, {slot.node for slot in taken[first:]}, unmet)

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from trialhead._core.admission import resource_wait
 from trialhead._core.feasibility import why_infeasible
-from trialhead._core.pool import labels_match, split_for_lending
+from trialhead._core.pool import labels_match
 from trialhead._engines.allocators.slurm import demand
 from trialhead._engines.allocators.slurm.base import SlurmAllocator
 from trialhead._engines.protocol import Listener
@@ -164,13 +164,6 @@ class QueueAllocator(SlurmAllocator):
             return super()._place(request)
         return demand.place(request, self._nodes, self._taken()) or resource_wait(request, self._pool)
 
-    def _taken(self) -> list[Slot]:
-        return [
-            slot
-            for key, (request, slots) in self._held.items()
-            for slot in (split_for_lending(slots, request.spare)[0] if key in self._lent else slots)
-        ]
-
     def _check_labels(self, request: Request) -> None:
         for selector in request.labels if self._nodes else ():
             if not any(labels_match(node, selector) for node in self._nodes):
@@ -214,7 +207,8 @@ class QueueAllocator(SlurmAllocator):
             if node_id not in self._known and not self._links[node_id].is_closed
         ]
         room = self._max_nodes - len(self._leases)
-        plan = demand.plan(wants, [*self._nodes, *coming], taken, self._shapes, self._fixed, room)
+        to_come = wants[-1:] * self.still_to_come(wants[-1]) if wants and room else []
+        plan = demand.plan(wants, [*self._nodes, *coming], taken, self._shapes, self._fixed, room, to_come)
         busy = {slot.node for _, slots in self._held.values() for slot in slots}
         for node_id, lease in self._leases.items():
             link = self._links[node_id]
