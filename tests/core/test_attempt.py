@@ -154,6 +154,11 @@ CASES = {
         ],
         Phase.RUNNING,
     ),
+    "a drain leaves a function to reach its next checkpoint": (
+        Rules(on_pause="wait"),
+        [(says(m.Preempted(10**15)), [])],
+        Phase.RUNNING,
+    ),
     "a shutdown with a grace of its own outlasts the usual one": (
         TRIAL,
         [(st.Shutdown(WHY, 100), [fx.Later(0.5, st.PassOnSigterm())]), 60, (st.Tick(), [])],

@@ -49,8 +49,10 @@ def _on_received(attempt: LiveAttempt, received: st.Received, now: Now) -> fx.Ou
             notice.sent_sigterm.update([rank] if by_sigterm else [])
             if not (by_sigterm or notice.is_drain):
                 notice.is_drain = True
-                # A rank can ask for notices. A class or a command saves only when it is signalled.
-                return [] if attempt.rules.gang else [fx.Later(deadlines.PASS_ON_AFTER_S, st.PassOnSigterm())]
+                # A class or a command saves only when it is signalled. A function goes on to its next
+                # checkpoint, which a handler such as Lightning's would keep it from.
+                if not attempt.rules.gang and attempt.rules.on_pause != "wait":
+                    return [fx.Later(deadlines.PASS_ON_AFTER_S, st.PassOnSigterm())]
         case m.SavedElsewhere():
             attempt.saved_elsewhere = True
         case Inspectable() | Vitals() | Stack():
