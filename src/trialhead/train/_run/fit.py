@@ -48,12 +48,16 @@ def fit(
     reporters: int | None = None,
     dataset_config: Any = None,
     environment: Environment | None = None,
+    secrets: Secrets | None = None,
 ) -> Result:
-    """A gang with roles gives its own `request`, and says how many of its first ranks report."""
+    """A gang with roles gives its own `request`, and says how many of its first ranks report.
+
+    `secrets` are those that the workers get by another way than `loop_config`.
+    """
     request = request or scaling._request()
     if isinstance(loop_config, dict):  # Only its top level, since it may hold a whole data set.
         refuse_stand_ins("train_loop_config", [it for it in loop_config.values() if isinstance(it, Opaque)])
-    secrets = Secrets()
+    secrets = secrets or Secrets()
     with secrets.hidden_in_errors(), Driver(environment) as driver:
         project = code.Code()
         driver.engine.check(request, "ScalingConfig")
