@@ -86,6 +86,17 @@ def test_a_run_in_bfloat16_stores_float32_under_the_names_that_it_read(tmp_path)
     assert trained(resumed, 2, 3)[1] == trained(learner, 2, 3)[1]
 
 
+@pytest.mark.parametrize("lora", [None, rl.LoRA(rank=2)], ids=["all weights", "LoRA"])
+def test_every_checkpoint_ends_turns_as_training_did_whatever_else_its_model_declares(lora, tmp_path):
+    folder = tiny.save(tmp_path / "start")
+    published = {"eos_token_id": 11, "temperature": 0.6}  # Transformers objects to it without `do_sample`.
+    (tmp_path / "start/generation_config.json").write_text(json.dumps(published))
+    learner, _ = trained(learners.alone(folder, lora=lora), 1)
+    for final in (False, True):
+        config = rl.load_model(save(tmp_path / str(final), learner, final, ends={11, 12})).generation_config
+        assert (config.eos_token_id, config.temperature) == ([11, 12], 0.6)
+
+
 def test_a_checkpoint_of_version_0_1_resumes(model_folder, tmp_path):
     learner, _ = trained(learners.alone(model_folder), 1)
     learner.model.save_pretrained(tmp_path / "model")

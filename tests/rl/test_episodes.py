@@ -1,5 +1,6 @@
 """Whole runs: what is trained on, what an evaluation counts, and the episodes that are saved."""
 
+import json
 import os
 import signal
 
@@ -42,8 +43,16 @@ def test_a_tool_call_in_the_models_own_spacing_is_trained_on_and_saved_without_s
             return [rl.Completion(tokens, [-6.7] * len(tokens), False) for tokens in chosen]
 
     def fetch(page: int):
-        """Gets a page."""
+        """Gets a page.
+
+        Args:
+            page: Its number.
+        """
         return f"Page {page}, got with {api_key}."
+
+    def right(completions, log_extra):
+        log_extra("roles", [{each["role"]: [each["content"]] for each in said} for said in completions])
+        return [said[-1]["content"] == "4" for said in completions]
 
     rows = [{"prompt": [{"role": "user", "content": "2+2?"}]}]
     result = fit(
@@ -51,7 +60,7 @@ def test_a_tool_call_in_the_models_own_spacing_is_trained_on_and_saved_without_s
         dataset=rows,
         eval_dataset=rows,
         tools=[fetch],
-        reward={"right": lambda completion, row: completion == "4"},
+        reward=[right],
         chat_template_kwargs={"enable_thinking": False},
         algorithm=steps(1, prompts_per_step=1, max_new_tokens=64),
         generator=Caller,
@@ -69,13 +78,17 @@ def test_a_tool_call_in_the_models_own_spacing_is_trained_on_and_saved_without_s
     ]
     assert all("Page 1, got with <hidden>." in text for text in episodes["completion"])
     assert episodes["row"][0] == "eval_dataset[0]" and set(episodes["rewards/right"]) == {1}
+    roles = {"assistant": ["4"], "tool": ["Page 1, got with <hidden>."]}
+    assert json.loads(episodes["extra"][0]) == {"roles": roles}
+    shown = {"tools": [fetch], "add_generation_prompt": True, "enable_thinking": False, "tokenize": False}
+    assert set(episodes["prompt"]) == {tokenizer.apply_chat_template(rows[0]["prompt"], **shown)}
     assert len(run.read_episodes(steps=[1], split="train")) == 2
     assert not [
         path for path in (tmp_path / "run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
     ]
 
 
-def test_failures_neither_end_a_run_as_solved_nor_hide_an_environments_metrics(fit, tmp_path):
+def test_failures_neither_end_a_run_as_solved_nor_hide_an_environments_metrics(fit, tmp_path, capfd):
     class Picky:
         """0 is its best reward, so a failure priced at 0 would be as good."""
 
@@ -83,6 +96,7 @@ def test_failures_neither_end_a_run_as_solved_nor_hide_an_environments_metrics(f
             self.config, self.breaks = env_config, extras["breaks"]
 
         def step(self, action):
+            print("Calling with", self.config)
             if self.breaks:
                 raise ConnectionError(f"{self.config['api_key']} is refused")
             return {"reward": 0, "done": True}
@@ -95,7 +109,7 @@ def test_failures_neither_end_a_run_as_solved_nor_hide_an_environments_metrics(f
         dataset=rows,
         eval_dataset=rows,
         env=Picky,
-        env_config={"api_key": KEY},
+        env_config={"api_key": KEY, "servers": [{"password": "open sesame"}]},
         algorithm=steps(3),
         evaluation=rl.Evaluation(every=1, stop_at=-0.1),
     )
@@ -106,6 +120,9 @@ def test_failures_neither_end_a_run_as_solved_nor_hide_an_environments_metrics(f
     assert "<hidden> is refused" in found["rl-episode-failed"].summary
     failures = runs.open(tmp_path / "run").episodes["failure"].dropna()
     assert len(failures) == 3 * 2 + 4 and all("<hidden> is refused" in text for text in failures)
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+    for text in (stored.decode(errors="replace"), "".join(capfd.readouterr())):
+        assert "Calling with {'api_key': '<hidden>'" in text and KEY not in text and "sesame" not in text
 
 
 def test_each_step_is_saved_once_in_a_bucket_though_a_kill_repeats_some(model_folder, bucket, tmp_path):  # noqa: F811

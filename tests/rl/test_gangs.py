@@ -177,9 +177,13 @@ def test_a_killed_worker_costs_only_the_steps_since_the_checkpoint(victim, fit, 
 
 
 def test_a_preemption_notice_is_answered_with_a_checkpoint(fit, check, tmp_path):
-    check(fit(algorithm=algorithm(), generator=signalling(tmp_path, 0, 1, signal.SIGTERM)))
+    notice = signalling(tmp_path, 0, 1, signal.SIGTERM)
+    check(result := fit(algorithm=algorithm(), eval_dataset=tiny.copy_rows()[1][:4], generator=notice))
     run = open_run(tmp_path / "run").state
-    assert run.checkpoints[run.jobs["train"].attempts[1].resume_from].row.report.metrics["step"] in (2, 3)
+    saved = run.checkpoints[run.jobs["train"].attempts[1].resume_from].row.report.metrics
+    assert saved["step"] in (2, 3)
+    assert (saved["eval_reward"], saved["eval_step"]) == (None, None)  # The last was of other weights.
+    assert result.get_best_checkpoint("eval_reward", "min").path == result.checkpoint.path
 
 
 def test_a_notice_that_reaches_the_reward_function_too_costs_no_episode(fit):

@@ -54,6 +54,29 @@ def test_chunks_and_recomputed_layers_give_the_models_own_logprobs_and_gradients
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("xlm", {"emb_dim": 32}),
+        ("cpmant", {"dim_head": 8, "dim_ff": 32, "prompt_types": 4, "prompt_length": 2}),
+    ],
+)
+def test_a_model_whose_one_pass_differs_from_a_plain_one_is_refused_by_name(kind, settings, tmp_path):
+    learner = learners.alone(tiny.save(tmp_path, kind, **settings))
+    with pytest.raises(ValueError, match=f"type '{kind}' can't be trained here"):
+        learner.check_scoring(tiny.tokenizer())
+
+
+def test_a_weight_that_the_architecture_fixes_is_not_trained(tmp_path):
+    folder = tiny.save(tmp_path, "roformer", is_decoder=True, intermediate_size=32)
+    (learner := learners.alone(folder)).update(learners.groups(), 1)
+    start = tiny.load(folder).roformer.encoder
+    assert learner.model.roformer.encoder.embed_positions.weight.equal(start.embed_positions.weight)
+    assert not learner.model.roformer.encoder.layer[0].output.dense.weight.equal(
+        start.layer[0].output.dense.weight
+    )
+
+
 def test_top_p_is_no_gap_but_is_corrected_for(tmp_path):
     from transformers import TopPLogitsWarper
 

@@ -46,8 +46,9 @@ def test_with_shuffled_rewards_it_is_not(fit):
             recent.extend(rewards)
             return super().advantages(draw.sample(recent, len(rewards)))
 
-    result = fit(**QUICK, algorithm=tiny.algorithm(Shuffled, steps=STEPS, kl_coef=0))
-    assert result.metrics["step"] == STEPS
+    steps = 100  # With its own rewards, the task is learnt in about 70.
+    result = fit(**QUICK, algorithm=tiny.algorithm(Shuffled, steps=steps, kl_coef=0))
+    assert result.metrics["step"] == steps
     assert max(column(result, "eval_reward")) < 0.25
     assert column(result, "grad_norm")[0] > 0
 

@@ -98,8 +98,20 @@ def test_a_function_of_lists_is_called_as_trl_calls_it(rows):
     columns = [("answer", ["1", "1"]), ("hard", [None, None])]
     assert groups[0].episodes[0].extra["seen"] == repr(([rows[0]["prompt"]] * 2, texts, ids, 7, 100, columns))
     measured = metrics.of_rollouts(groups)
-    assert (measured["reward"], measured["unscored_episodes"], measured["logged/count"]) == (1, 2, 2)
-    assert [len(group.episodes) for group in groups] == [1, 1]
+    assert (measured["reward"], measured["failed_episodes"], measured["logged/count"]) == (0.5, 2, 2)
+
+
+@pytest.mark.parametrize(("on_failure", "trained"), [("lowest", [1, -1, -1]), ("skip", [1, -1])])
+def test_a_reply_that_no_reward_scores_is_no_better_than_a_wrong_one(on_failure, trained):
+    reward = {"parsed": lambda text, row: {"1": 1, "2": -1}.get(text), "size": rl.Reward(lambda *_: 1, 0)}
+    (group,) = play(["1", "2", "x"], ROWS[:1], reward=reward, on_failure=on_failure)
+    assert [episode.reward for episode in group.episodes] == trained
+    assert "dataset[0]: every weighted reward returned None" in group.played[2].failure
+
+    task = make_task(rows := read_rows(ROWS, ""), reward, on_failure=on_failure)
+    settle([group], task, evaluating=True)
+    measured = metrics.of_evaluation([group], rows, 3)
+    assert measured["eval_reward"] == measured["eval_rewards/parsed"] == -1 / 3
 
 
 def test_trls_own_rewards_work_unchanged():

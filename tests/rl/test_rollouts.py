@@ -60,7 +60,7 @@ def test_after_a_notice_the_checkpoint_comes_first_and_the_next_attempt_evaluate
     )
     run = open_run(tmp_path / "run").state
     saved = run.checkpoints[run.jobs["train"].attempts[1].resume_from].row.report.metrics
-    assert (saved["step"], saved["eval_step"]) == (2, 1)
+    assert (saved["step"], saved["eval_step"]) == (2, None)
     assert (result.metrics["step"], result.metrics["eval_step"]) == (2, 2)
     assert column(result, "reward")[-1] == saved["reward"]
 

@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "gemma2": (SlotBatch, LLAMA_LIKE | {"sliding_window": 4}),  # Every other layer slides.
     "mixtral": (SlotBatch, LLAMA_LIKE | {"num_local_experts": 4}),
     "qwen3_5_text": (PaddedBatch, LLAMA_LIKE | HYBRID),
+    "roformer": (PaddedBatch, {"is_decoder": True, "intermediate_size": 32}),  # Its keys depend on padding.
     "mamba": (UnpaddedBatch, {}),
     "bart": (UnpaddedBatch, {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}),
     "openai-gpt": (UncachedBatch, {}),
@@ -87,7 +88,7 @@ def test_each_architecture_is_sampled_exactly_in_the_fastest_way_that_suits_it(a
     assert choose_batch(model, tiny.tokenizer()) is expected
     with torch.no_grad():  # As if trained, so that a fault would be large.
         for weight in model.parameters():
-            weight += 0.1 * torch.randn_like(weight) * (weight.dim() > 1)
+            weight += 0.1 * torch.randn_like(weight) * (weight.dim() > 1 and weight.requires_grad)
     converse_at_random(sampler_of(model, expected, most_replies=4), model, 0, episodes=6, longest_reply=6)
 
 

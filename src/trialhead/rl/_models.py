@@ -47,6 +47,12 @@ def context_length(spec: RunSpec) -> float:
     return min(own, (isinstance(spec.generator, VLLM) and spec.generator.max_model_len) or math.inf)
 
 
+def ordinary_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Some to try the model on."""
+    words, special = model.get_input_embeddings().weight.shape[0], set(tokenizer.all_special_ids)
+    return [token for token in range(min(1000, words)) if token not in special]
+
+
 def compute_dtype(spec: RunSpec, device: torch.device) -> torch.dtype:
     automatic = spec.dtype == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return torch.bfloat16 if automatic or spec.dtype == "bfloat16" else torch.float32
@@ -62,6 +68,11 @@ def load_pretrained(
         source, dtype=dtype, device_map=straight_there, revision=revision
     )
     _record_tie(model)  # Whatever the config says, a head that the files hold apart stays so.
+    with torch.device("meta"):  # Loading forgets which weights are fixed, such as a table of sinusoids.
+        built = type(model)(copy.deepcopy(model.config))
+    for name, weight in built.named_parameters():
+        if not weight.requires_grad:
+            model.get_parameter(name).requires_grad_(False)
     return model.eval()
 
 

@@ -254,7 +254,8 @@ class RLTrainer:
             "max_staleness": spec.max_staleness,
             "seed": spec.seed,
         }
-        return fit(program, self._learners, self._run_config, settings, None, self._request, spec.learners)
+        gang = (self._learners, self._run_config, settings, None, self._request, spec.learners)
+        return fit(program, *gang, secrets=spec.task.secrets())
 
     def _check_picklable(self) -> None:
         from trialhead._project import code
@@ -270,6 +271,8 @@ def load_model(checkpoint: Checkpoint | str | os.PathLike[str]) -> Any:
     Args:
         checkpoint: A run's checkpoint, or its folder.
     """
+    from transformers import GenerationConfig
+
     from trialhead._checkpoints import Checkpoint
     from trialhead.rl import _models
 
@@ -281,7 +284,9 @@ def load_model(checkpoint: Checkpoint | str | os.PathLike[str]) -> Any:
         if os.path.isdir(model := os.path.join(folder, "model")):
             return _models.load_pretrained(model)
         if os.path.isdir(adapter := os.path.join(folder, "adapter")):
-            return _models.load_merged(adapter)
+            merged = _models.load_merged(adapter)
+            merged.generation_config = GenerationConfig.from_pretrained(adapter)
+            return merged
     raise ValueError(
         f"checkpoint is {checkpoint.path!r}, which has no model/ or adapter/. Give one of an RL run."
     )

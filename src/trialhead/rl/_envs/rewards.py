@@ -126,8 +126,7 @@ class ScoreCall:
 
     def _log_extra(self, column: str, values: Any) -> None:
         for extra, value in zip(self._extra, self._one_for_each(values, "logged"), strict=True):
-            value = _plain(value)
-            extra[str(column)] = value if isinstance(value, (int, float, type(None))) else str(value)
+            extra[str(column)] = _as_json(value)
 
 
 def finite_reward(value: Any, completion: str, what: str = "the reward") -> float:
@@ -208,6 +207,14 @@ def _binds(signature: inspect.Signature, *arguments: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value := _plain(value), Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_as_json, value))
+    return value if isinstance(value, (int, float, type(None))) else str(value)
 
 
 def _plain(value: Any) -> Any:

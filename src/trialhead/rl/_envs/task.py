@@ -19,6 +19,7 @@ from trialhead.rl._checks import is_finite_number
 from trialhead.rl._envs.rewards import Scorer, make_scorers, name_of
 from trialhead.rl._rows import Row
 from trialhead.rl.errors import RowError
+from trialhead.train._run.outline import outline_of
 
 OnFailure = Literal["lowest", "skip"] | float
 
@@ -28,7 +29,7 @@ _SET_BY_US = ("messages", "conversation", "add_generation_prompt", "chat_templat
 
 class Task(NamedTuple):
     scorers: tuple[Scorer, ...]
-    envs: dict[str | None, Callable[..., Any]]  # By `env_class`, or under None for every row.
+    envs: dict[str | None, partial[Any]]  # By `env_class`, or under None for every row.
     tools: dict[str, Callable[..., Any]]
     max_turns: int
     template_arguments: dict[str, Any]
@@ -46,6 +47,8 @@ class Task(NamedTuple):
         secrets = Secrets()
         variables = {name: value for name, value in os.environ.items() if is_credential(name, value)}
         secrets.hide({**variables, "secrets": list(known_secrets()), "template": self.template_arguments})
+        for create in self.envs.values():  # It is a config, so the wider rule for configs holds.
+            outline_of({"env_config": create.keywords["env_config"]}, secrets)
         for function in self.arguments.values():
             secrets.learn_settings(function, depth=4)
             if inspect.isfunction(function):
@@ -133,14 +136,14 @@ def _template_arguments(arguments: Any, has_tools: bool, rows: Sequence[Row]) ->
     return dict(arguments or {})
 
 
-def _envs(env: Any, config: Any, rows: Sequence[Row]) -> dict[str | None, Callable[..., Any]]:
+def _envs(env: Any, config: Any, rows: Sequence[Row]) -> dict[str | None, partial[Any]]:
     if isinstance(env, str):
         return {None: _registered(env, config)}
     if env is not None:
         if not callable(env):
             raise TypeError(f"env is {env!r}. Give a skyrl-gym id or a class: each episode makes its own.")
         return {None: partial(env, env_config=config)}
-    envs: dict[str | None, Callable[..., Any]] = {}
+    envs: dict[str | None, partial[Any]] = {}
     for row in rows:
         name = row.columns.get("env_class")
         if not isinstance(name, str):
@@ -153,7 +156,7 @@ def _envs(env: Any, config: Any, rows: Sequence[Row]) -> dict[str | None, Callab
     return envs
 
 
-def _registered(name: str, config: Any) -> Callable[..., Any]:
+def _registered(name: str, config: Any) -> partial[Any]:
     """Looked up in the driver, since the workers never run the user's `register` calls."""
     try:
         from omegaconf import OmegaConf

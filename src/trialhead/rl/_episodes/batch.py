@@ -237,7 +237,7 @@ class EpisodeBatch:
             episode.tokens += added
             episode.transcript += self._chat.text(added)
         else:
-            said = "".join(message["content"] for message in observations)
+            said = "\n".join(message["content"] for message in observations)
             added = self._chat.tokenizer.encode(said, add_special_tokens=False, verbose=False)
             episode.earlier.append(
                 TokenSequence(episode.prompt, episode.tokens, episode.trained, episode.logprobs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 
 from jinja2 import TemplateError
 
@@ -76,7 +75,5 @@ def _reply(chat: Chat, text: str) -> list[int]:
 def _outcome(episode: Episode) -> str:
     if episode.failure:
         return f"fails. {episode.failure.splitlines()[0]}"
-    if math.isnan(episode.reward):
-        return "has no reward that applies."
     parts = ", ".join(f"{name}={value:g}" for name, value in episode.metrics.items())
     return f"earns {episode.reward:g}{f' ({parts})' if parts else ''}."

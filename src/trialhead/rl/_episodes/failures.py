@@ -69,9 +69,6 @@ class FailureReporter:
                 if episode.failure and self._is_new(episode.failure):
                     told = f"An episode of step {step} failed, and {self._outcome}. {episode.failure}"
                     note("warning", "rl-episode-failed", self._redact(told), step=step)
-                elif not episode.failure and math.isnan(episode.reward) and self._is_new("unscored"):
-                    told = f"No reward applies to an episode of step {step}, so it is left out."
-                    note("warning", "rl-episode-unscored", f"{told} `unscored_episodes` counts them.")
             for code, message in group.notices:
                 if self._is_new(message):
                     note("info" if code == "rl-role-recast" else "warning", code, message, step=step)
@@ -80,8 +77,7 @@ class FailureReporter:
         self._empty_steps = 0 if any(group.episodes for group in groups) else self._empty_steps + 1
         if self._empty_steps >= self._patience:
             failures = (episode.failure for group in groups for episode in group.skipped if episode.failure)
-            example = self._redact(next(failures, "every reward function returned None."))
-            raise EpisodeError(self._empty_steps, example)
+            raise EpisodeError(self._empty_steps, self._redact(next(failures)))
 
     def _is_new(self, text: str) -> bool:
         kind = re.sub(r"[\d.]+|'[^']*'", "", text.partition("\n")[0])

@@ -39,9 +39,8 @@ def of_evaluation(groups: Sequence[Group], rows: Sequence[Row], samples: int) ->
     metrics = {}
     for suffix, part in parts.items():
         metrics[f"reward{suffix}"] = _mean(episode.reward for episode in episodes_of(part))
-        judged = (group.played for group in part if not all(map(_is_unscored, group.played)))
         metrics[f"pass_at_{samples}{suffix}"] = _mean(
-            any(episode.reward > 0 and not episode.failure for episode in played) for played in judged
+            any(episode.reward > 0 and not episode.failure for episode in group.played) for group in part
         )
     episodes = episodes_of(groups)
     metrics["std"] = math.sqrt(_mean((episode.reward - metrics["reward"]) ** 2 for episode in episodes))
@@ -50,14 +49,8 @@ def of_evaluation(groups: Sequence[Group], rows: Sequence[Row], samples: int) ->
 
 
 def _counts(episodes: Sequence[Episode]) -> dict[str, float]:
-    unscored = sum(map(_is_unscored, episodes))
     failed = sum(episode.failure is not None for episode in episodes)
-    counts = {"episodes": len(episodes) - failed, "failed_episodes": failed}
-    return {**counts, "unscored_episodes": unscored} if unscored else {**counts}
-
-
-def _is_unscored(episode: Episode) -> bool:
-    return not episode.failure and math.isnan(episode.reward)
+    return {"episodes": len(episodes) - failed, "failed_episodes": failed}
 
 
 def _own_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

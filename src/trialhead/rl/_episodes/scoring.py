@@ -53,12 +53,14 @@ class Scoring:
 
     def add_up(self) -> None:
         for each in self._batch if self._scorers else ():
-            values = self._values.get(id(each), {})
-            weights = {index: self._scorers[index].weight for index in values}
-            terms = [
-                weights[i] * value for i, value in values.items() if weights[i] and not math.isnan(value)
-            ]
-            each.episode.reward = math.fsum(terms) if terms or each.episode.failure else math.nan
+            episode, values = each.episode, self._values.get(id(each), {})
+            counted = [(self._scorers[i], value) for i, value in values.items() if self._scorers[i].weight]
+            terms = [scorer.weight * value for scorer, value in counted if not math.isnan(value)]
+            episode.reward = math.fsum(terms)
+            if not terms and not episode.failure:  # Left out, a reply that can't be scored would be free.
+                each.accept(Answer(failure="returned None, so nothing scores it"), "every weighted reward")
+                for scorer, _ in counted:
+                    episode.metrics.pop(f"rewards/{scorer.name}", None)
 
     def _call(self, index: int, scored: Sequence[Scored], on_answer: Callable[[Answer], None]) -> None:
         scorer = self._scorers[index]

@@ -30,7 +30,7 @@ class EpisodeStore:
     ) -> None:
         if not self._cap or not groups:
             return
-        prompt_text = functools.cache(lambda tokens: self._redact(chat.text(tokens)))
+        prompt_text = functools.cache(lambda tokens: self._redact(chat.decode(tokens)))
         records = [
             {
                 **episode.metrics,
@@ -57,7 +57,6 @@ class EpisodeStore:
             note("warning", "rl-episodes-unsaved", f"The episodes of step {step} are not saved. {error}")
 
     def _outcome(self, episode: Episode) -> dict[str, Any]:
-        extra = {name: self._redact(it) if isinstance(it, str) else it for name, it in episode.extra.items()}
         return {
             "sample": episode.sample,
             "completion": self._redact(episode.transcript),
@@ -66,8 +65,15 @@ class EpisodeStore:
             "tokens": episode.sampled_tokens,
             "truncated": episode.truncated,
             "failure": episode.failure and self._redact(episode.failure),
-            "extra": json.dumps(extra) if extra else None,
+            "extra": json.dumps(self._redacted(episode.extra)) if episode.extra else None,
         }
+
+    def _redacted(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._redact(key): self._redacted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._redacted, value))
+        return self._redact(value) if isinstance(value, str) else value
 
     def _make_room(self, path: str, size: int) -> None:
         self._sizes.pop(path, None)  # An evaluation is played again on resuming.

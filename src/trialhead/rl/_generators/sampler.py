@@ -16,7 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trialhead.rl._generators.decoding import BATCHES, Batch, Forward, Prefix, Tokens, UncachedBatch
+from trialhead.rl._generators.decoding import (
+    BATCHES,
+    Batch,
+    Forward,
+    Prefix,
+    SlotBatch,
+    Tokens,
+    UncachedBatch,
+)
+from trialhead.rl._models import ordinary_tokens
 from trialhead.rl.generation import Completion, GenerationRequest
 
 # The mean error of a right path, as a share of the logits' spread, stays under these.
@@ -244,9 +253,7 @@ def choose_batch(model: Any, tokenizer: Any) -> type[Batch]:
 @torch.no_grad()
 def _error_of(kind: type[Batch], model: Any, tokenizer: Any) -> float:
     """Of replies that are padded, share a row, start late and go on from a kept cache."""
-    draw, special = random.Random(0), set(tokenizer.all_special_ids)
-    words = min(1000, model.get_input_embeddings().weight.shape[0])
-    ordinary = [token for token in range(words) if token not in special]
+    draw, ordinary = random.Random(0), ordinary_tokens(model, tokenizer)
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
     long, short, late = (tuple(draw.choices(ordinary, k=length)) for length in (7 if room >= 12 else 3, 2, 1))
     sampler = Sampler(model, tokenizer, (), kind, most_replies=8)
@@ -270,4 +277,19 @@ def _error_of(kind: type[Batch], model: Any, tokenizer: Any) -> float:
             if step == 1:
                 submit(episode, (*whole, *late), 2)
                 submit(3, late, 2)
-    return sum(errors) / len(errors)
+    return max(sum(errors) / len(errors), _shift_error(model, short, long) if kind is SlotBatch else 0)
+
+
+def _shift_error(model: Any, short: Tokens, long: Tokens) -> float:
+    """How much a row's cache depends on its padding. It must not, since `SlotBatch` moves it.
+
+    Where attention is flat, the logits would hide this until training had sharpened it.
+    """
+    states = []
+    for contexts in ([short], [short, long]):
+        (batch := SlotBatch(Forward(model))).add(contexts, [None] * len(contexts), len(contexts))
+        states.append(batch.prefix(0, short).states[:4])  # In later layers, rounding adds up.
+    return max(
+        float((alone - padded).float().norm() / alone.float().norm().clamp(min=1e-12))
+        for alone, padded in zip(*states, strict=True)
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from trialhead.rl.algorithms import TokenBatch
 
 _MAX_LOG_RATIO = 20.0  # Keeps exp finite.
 _MAX_KL = 10.0
+_ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 0.4}  # The most, as a share of the log-probs' spread.
 _PASS_COST_ON_CPU = 64  # In tokens: more padding than this takes longer than another pass.
 
 Load = Callable[[torch.dtype, torch.device], Any]
@@ -101,6 +103,24 @@ class Learner:
         found = {number: it for share in self.ranks.from_every_learner(ours) for number, it in share.items()}
         return [found.get(numbers[id(each)], []) for each in sequences]
 
+    def check_scoring(self, tokenizer: Any) -> None:
+        """Refuses a model for which padded rows and chunked logits don't give its own probabilities."""
+        words = random.Random(0).choices(_models.ordinary_tokens(self.model, tokenizer), k=8)
+        rows = [
+            TokenSequence(tuple(words[:2]), words[2:6], [0, 1, 2, 3], [0.0] * 4),
+            TokenSequence((words[6],), words[7:], [0], [0.0]),
+        ]
+        batch = {(*row.prompt, *row.tokens[:-1]): [Example(row, row.logprobs)] for row in rows}
+        tokens = Tokens(batch, self.ranks.device)
+        ours, plain = (self._score(self._policy, tokens, True, it).logprobs for it in (False, True))
+        error, limit = float((ours - plain).abs().mean()), _ROUNDING[self._dtype] * float(plain.std())
+        if error > limit + 1e-5:
+            raise ValueError(
+                f"A model of type {self.model.config.model_type!r} can't be trained here: one pass over a "
+                f"sequence and a pass for each of its tokens differ by {error:.2g} nats a token. Use a "
+                "causal language model."
+            )
+
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights as a sampler has them, one at a time. Under FSDP each is a collective."""
         return ((name, sharding.whole(it.detach().to(self._dtype))) for name, it in self._weights.items())
@@ -142,8 +162,10 @@ class Learner:
         return [Tokens(batch, self.ranks.device) for batch in plans[self.ranks.rank]]
 
     @torch.no_grad()
-    def _score(self, scorer: Any, tokens: Tokens, logprobs_only: bool = False) -> Scores:
-        scores: Scores = scorer(tokens, logprobs_only)
+    def _score(
+        self, scorer: Any, tokens: Tokens, logprobs_only: bool = False, plainly: bool = False
+    ) -> Scores:
+        scores: Scores = scorer(tokens, logprobs_only, plainly)
         if self._spec.sharded:
             scorer.reshard()  # Older versions of torch keep the root whole, where it would go stale.
         return scores

@@ -8,7 +8,6 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -80,7 +79,9 @@ def save(folder: str, spec: RunSpec, learner: Learner, chat: Chat, progress: Pro
     if is_first:
         if final or not spec.lora:
             chat.tokenizer.save_pretrained(model)
-            _generation_config(learner, chat).save_pretrained(model)
+            _write_generation_config(model, learner, chat)
+        if spec.lora:
+            _write_generation_config(os.path.join(folder, "adapter"), learner, chat)
         Path(folder, _PROGRESS).write_bytes(msgspec.json.encode(progress))
 
 
@@ -128,13 +129,14 @@ def _write_model(folder: str, learner: Learner) -> None:
     config.save_pretrained(folder)
 
 
-def _generation_config(learner: Learner, chat: Chat) -> Any:
+def _write_generation_config(folder: str, learner: Learner, chat: Chat) -> None:
     """When it is deployed, the model must stop at each token that ended its turns in training."""
     config = copy.deepcopy(learner.model.generation_config)
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if added := sorted(chat.end_tokens - set(ends)):
         config.eos_token_id = [end for end in ends if end is not None] + added
-    return config
+    # `save_pretrained` refuses what many published models have, such as a temperature without `do_sample`.
+    config.to_json_file(os.path.join(folder, "generation_config.json"))
 
 
 def _optimizer_tensors(learner: Learner, names: list[str]) -> dict[str, Tensor]:
@@ -152,6 +154,8 @@ def _read_optimizer(folder: str, learner: Learner) -> None:
         with safe_open(whole, "pt") as file:
             for key in list(file.keys()):
                 name, _, part = key.rpartition("/")
+                if name not in optimizer.weights:
+                    continue
                 value = file.get_tensor(key)
                 value = value if part == "step" else sharding.slice_of(optimizer.weights[name], value)
                 optimizer.state(name)[part].copy_(value)

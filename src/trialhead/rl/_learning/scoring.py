@@ -79,7 +79,10 @@ class Scorer(nn.Module):
             # Transformers' own switch acts only in training mode, which also turns dropout on.
             block.forward = partial(_recomputed, block.forward)
 
-    def forward(self, tokens: Tokens, logprobs_only: bool = False) -> Scores:
+    def forward(self, tokens: Tokens, logprobs_only: bool = False, plainly: bool = False) -> Scores:
+        """`plainly` is for checks: the whole model runs for each token, and sees only those before it."""
+        if plainly:
+            return self._score_plainly(tokens)
         body, output = self._run_body(tokens.input_ids)
         index = partial(torch.tensor, dtype=torch.long, device=tokens.input_ids.device)
         order = sorted(range(len(tokens.targets)), key=tokens.targets.__getitem__)
@@ -96,6 +99,15 @@ class Scorer(nn.Module):
             parts.append(score(*arguments) if len(chunks) == 1 else _recomputed(score, *arguments))
         back = index(order).argsort()
         return Scores(*(torch.cat(values)[back] for values in zip(*parts, strict=True)))
+
+    def _score_plainly(self, tokens: Tokens) -> Scores:
+        found = []
+        for position, token in tokens.targets:
+            row, last = divmod(position, tokens.input_ids.shape[1])
+            logits = self.model(input_ids=tokens.input_ids[None, row, : last + 1], use_cache=False).logits
+            found.append((logits[0, -1].float() / self._temperature).log_softmax(-1)[token])
+        logprobs = torch.stack(found)
+        return Scores(logprobs, torch.zeros_like(logprobs), torch.zeros_like(logprobs))
 
     def _run_body(self, input_ids: Tensor) -> tuple[nn.Module, Any]:
         """The body is the outermost model without the head that the forward pass calls."""

@@ -127,6 +127,8 @@ class Loop:
         """Each row repeats the latest evaluation, since a scheduler needs its metric in every one."""
         spec, progress, step = self._spec, self._progress, self._progress.step
         row = {**measured, **self._evaluation}
+        if save and row.get("eval_step") != step:  # A checkpoint must not rank by other weights' score.
+            row |= dict.fromkeys(self._evaluation)
         row = {**{name: row[name] for name in _FIRST_COLUMNS if name in row}, **row}
         if self._is_first and (step == 1 or step % _PRINT_EVERY == 0 or self._is_finished()):
             for sample in row["samples"]:

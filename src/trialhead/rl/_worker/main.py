@@ -52,6 +52,7 @@ class _Rank:
         with checkpoint.as_directory() if checkpoint else contextlib.nullcontext() as folder:
             learner, progress = saving.open_learner(spec, ranks, folder)
             has_model = folder is not None and os.path.isdir(os.path.join(folder, "model"))
+        learner.check_scoring(self._chat.tokenizer)
         Loop(spec, learner, self._rollouts(learner), self._chat, progress, rows).run(has_model)
 
     def sample(self) -> None:
