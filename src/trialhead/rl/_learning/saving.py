@@ -73,7 +73,9 @@ def save(folder: str, spec: RunSpec, learner: Learner, chat: Chat, progress: Pro
     if spec.lora:
         write_adapter(adapter := os.path.join(folder, "adapter") if is_first else None, learner)
         if adapter and final:
-            _models.load_merged(adapter, spec.model).save_pretrained(model)
+            merged = _models.load_merged(adapter, spec.model)
+            merged.generation_config = type(merged.generation_config)()  # The real one is written below.
+            merged.save_pretrained(model)
     else:
         _write_model(model, learner)
     if is_first:
