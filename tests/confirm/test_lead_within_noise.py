@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from statistics import median
 
 import pytest
@@ -51,6 +52,9 @@ def test_it_is_said_of_close_races_and_not_of_clear_leads():
     found = list(filter(None, close))
     assert all(it.severity == "info" and "goes up and down" in it.evidence[0] for it in found)
     assert median(it.facts["noise"] for it in found) == pytest.approx(0.05, rel=0.3)
+    for it in found:
+        lead, margin = map(float, re.search(r"leads by (\S+), .* configs (\S+) apart", it.summary).groups())
+        assert lead <= margin == pytest.approx(2 * it.facts["noise"], rel=1e-3)
 
 
 def test_repeats_show_the_noise_of_trials_that_report_once():

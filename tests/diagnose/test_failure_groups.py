@@ -50,12 +50,22 @@ def test_the_condition_that_is_blamed_holds_for_exactly_the_trials_that_failed(t
     assert f"keep {blamed} out of" in finding.fix
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_several_choices_are_blamed_together_and_a_bound_that_adds_nothing_is_not(tmp_path, seed):
+    rng = random.Random(seed)
+    configs = [it | {"opt": rng.choice(["sgd", "lion", "adam", "rms"])} for it in drawn(seed, 120)]
+    (finding,) = findings_of(
+        tmp_path, configs, lambda it: it["opt"] in ("sgd", "lion") and it["lr"] < 1e-3 and ValueError()
+    )
+    assert re.fullmatch(r"lr <= \S+ and opt='lion'\|'sgd'", finding.facts["shared"])
+
+
 def test_a_range_in_which_many_finished_is_not_advised_against(tmp_path):
     rng = random.Random(0)
     (finding,) = findings_of(
         tmp_path, drawn(0), lambda it: it["lr"] > 0.01 > rng.random() - 0.5 and OSError()
     )
-    assert finding.facts["shared"].startswith("lr >= ") and "out of param_space" not in finding.fix
+    assert re.fullmatch(r"lr >= \S+", finding.facts["shared"]) and "out of param_space" not in finding.fix
 
 
 @pytest.mark.parametrize("keys", [("swish", "mish"), (3, 5)])

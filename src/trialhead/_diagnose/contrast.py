@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 from trialhead._core.state import Job
@@ -15,6 +17,7 @@ from trialhead._model.values import flatten, is_number
 
 MAX_CHANCE = 0.1  # That some key would split the trials so cleanly by luck.
 MAX_CONDITIONS = 3
+MAX_CHOICES = 4  # In one condition.
 MAX_PAIRED = 60
 
 
@@ -78,6 +81,10 @@ def shared_trait(run: History, these: Sequence[Job], others: Sequence[Job]) -> T
                 break
             met_by &= ranked[place].met_by
             held.append(ranked[place])
+        if rest := held[1:]:  # The first was taken on trust, and may add next to nothing.
+            without, also = reduce(and_, (it.met_by for it in rest)).bit_count(), met_by.bit_count()
+            if also > without / 2 and not is_no_luck(without, also, first.looks):
+                return without, rest
         return met_by.bit_count(), held
 
     also, held = min(map(narrowed, ranked), key=lambda it: (it[0], len(it[1])))
@@ -100,6 +107,10 @@ def _conditions(key: Any, inside: list[Any], outside: list[Any]) -> Iterator[_Co
         low, high = min(inside), max(inside)
         yield condition(f" >= {_bound(low, outside, ROUND_FLOOR)}", (it >= low for it in outside), 2)
         yield condition(f" <= {_bound(high, outside, ROUND_CEILING)}", (it <= high for it in outside), 2)
+    elif 1 < len(choices := {repr(item): item for item in inside}) <= min(MAX_CHOICES, len(inside) / 2):
+        looks = math.comb(len({*choices, *map(repr, outside)}), len(choices))
+        either = "|".join(value(choices[it]) for it in sorted(choices))
+        yield condition(f"={either}", (repr(item) in choices for item in outside), looks)
 
 
 def _bound(limit: float, others: list[float], outwards: str) -> str:

@@ -56,7 +56,8 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     noise = _between_repeats(run, objective, leaders) or _between_reports(run, objective, leaders)
     if noise is None:
         return
-    rivals = [it for it in others if abs(top - it[1]) < WITHIN * noise.deviation / math.sqrt(repeats)]
+    margin = WITHIN * noise.deviation / math.sqrt(repeats)
+    rivals = [it for it in others if abs(top - it[1]) < margin]
     if not rivals:
         return
     count, lead = min(len(rivals) + 1, 5), abs(top - rivals[0][1])
@@ -65,9 +66,10 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         CODE,
         "info",
         f"The best {objective.metric}, {w.value(as_reported(top, objective))}, leads by {w.value(lead)}, "
-        f"which is within this run's noise of about {noise.deviation:.2g}.",
+        f"and noise alone can set two equal configs {w.value(margin)} apart in this run.",
         (
-            noise.seen,
+            f"{noise.seen} Chance can make a gap of twice that"
+            + (f", over the root of the {repeats} repeats." if repeats > 1 else "."),
             f"{at_least}{count_of(len(rivals), 'other config')} came close enough to be as good as "
             f"{w.name_and_config(run, best)}. The best of several such scores tends to be better than its "
             "config would give again.",
@@ -75,7 +77,7 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
         "Run the leaders again under fresh seeds, and go by their means. A restore takes this too:\n"
         f"TuneConfig(confirm=tune.Confirm(top={count}, seeds=5))",
         trials=(best.id, *(job.id for job, _, _ in rivals)),
-        facts={"lead": lead, "noise": noise.deviation, "rivals": len(rivals), "top": count},
+        facts={"lead": lead, "noise": noise.deviation, "margin": margin, "rivals": len(rivals), "top": count},
     )
 
 
