@@ -11,6 +11,7 @@ from fractions import Fraction
 import pytest
 
 from tests.support.scripted_run import ScriptedRun
+from trialhead import runs
 from trialhead._cli.steer import _parsed
 from trialhead._dashboard.answers import encode
 from trialhead._dashboard.follow import FollowedRun
@@ -41,10 +42,26 @@ def test_importance_finds_what_matters_despite_an_outlier_and_an_interaction():
     assert min(first, second) > 0.35 and noise + more_noise < 0.1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_importance_does_not_depend_on_how_choices_are_spelt(tmp_path, seed):
+    """Two equal halves hold 3/4 of the variance of a ranking, and x orders each half."""
+    rng, run = random.Random(seed), ScriptedRun(tmp_path, "loss")
+    for _ in range(100):
+        config = {"model": rng.choice("abcdefgh"), "x": rng.random(), "idle": rng.choice("abcdefghijkl")}
+        run.trial(config, {"loss": (config["model"] in "aceg") + config["x"] / 10})
+    run.close()
+    answer = ask(run, "parameters", metric="loss")
+    shares = dict(zip((it["name"] for it in answer["axes"]), answer["importance"]["shares"], strict=True))
+    assert shares == pytest.approx({"model": 0.75, "x": 0.25, "idle": 0}, abs=0.08)
+
+
 def test_importance_is_withheld_where_it_would_be_noise():
     rng = random.Random(0)
     table = [[rng.random(), rng.random()] for _ in range(80)]
     assert importance(table, [rng.random() for _ in table])["shares"] is None
+    few = [importance(table[:20], [rng.random() for _ in range(20)]) for _ in range(40)]
+    assert any(it["explained"] > 0.1 and not it["shares"] for it in few)
+    assert sum(bool(it["shares"]) for it in few) <= 1
     assert importance(table, [1.0] * 80)["shares"] is None
     assert importance(table[:10], [a for a, _ in table[:10]])["explained"] is None
 
@@ -56,6 +73,24 @@ def test_a_thinned_curve_keeps_its_spikes_and_its_ends(tmp_path):
     (curve,) = ask(run, "curves", metric="loss")["data"][0]["lines"]
     assert len(curve["x"]) <= 1000 and (curve["x"][0], curve["x"][-1]) == (1, 3000)
     assert {(1234, 99), (2001, -99)} <= set(zip(curve["x"], curve["y"], strict=True))
+
+
+def test_a_curve_keeps_its_digits_and_says_what_it_can_not_draw(tmp_path):
+    run, odd = ScriptedRun(tmp_path, "loss"), dict.fromkeys(range(1, 1000, 2), math.nan)
+    odd |= {500: 9, 2000: math.inf, 2003: math.nan}
+    run.trial({}, *({"loss": odd.get(step, 1 - step * 1e-11)} for step in range(1, 3001)))
+    run.close()
+    answer = ask(run, "curves", metric="loss")
+    (curve,) = answer["data"][0]["lines"]
+    assert {(500, 9), (2000, None), (3000, 0.99999997)} <= set(zip(curve["x"], curve["y"], strict=True))
+    assert "NaN or infinity is left out of 1 curve" in answer["note"]
+
+
+def test_a_trainer_s_best_is_its_best_report_as_in_the_list_of_runs(tmp_path):
+    run = ScriptedRun(tmp_path, "loss", kind="train")
+    run.trial({}, {"loss": 3.5}, {"loss": 0.5}, {"loss": 1.5})
+    run.close()
+    assert ask(run, "head")["best"]["value"] == runs.open(tmp_path).best == 0.5
 
 
 def test_merged_spans_keep_each_phase_s_share():

@@ -76,6 +76,7 @@ def test_numbers_and_filters(page, url):
     assert [short for _, short in shown[0][:4]] == ["0.99995", "1", "0.999951", "1234567"]
 
     cells = [1, 12, "1.0", '"1"', '"adam"', '"a b, c"', "True", "[1, 2]", 0.0025251234, 0.99995, None, "nan"]
+    cells += ["-inf", str(-(2**63)), str(-(2**63) - 1)]
     wanted = {
         "x=1": [0, 2],
         'x="1"': [3],
@@ -89,9 +90,21 @@ def test_numbers_and_filters(page, url):
         "config/x!=1 x>=1": [1],
         "trials t1, t4 and 7 more": [1, 4],
         "Trial t3 (x='1') failed": [3],
+        "Trial t3 (x='1') failed before its first report:": [3],
+        "Trial t3 (x='1') failed after 2 reports.": [3],
+        "They all have x='1'|'adam'. Of the 9 that finished, none does.": [3, 4],
         "2 of 12 trials failed: KeyError: 'x=3 and more'": [3],
         "They all have x >= 12. Of the 9 that finished, none does.": [1],
-        "x>": (list(range(12)), "needs a value"),
+        "x<0": [12, 13, 14],
+        f"x={-(2**63) - 1}": [14],
+        "x>0,x<=0.5": [8],
+        "not failed x='1'|12": [1],
+        "not x<0.5 x<1": [9],
+        "failed or finished x='1'|12": [1, 3],
+        "x<0 or x>1": ([], "write x=1|2"),
+        "x>1,000": (list(range(15)), "needs a number"),
+        "x=1,12": ([], "Nothing has x=1,12"),
+        "x>": (list(range(15)), "needs a value"),
         "y=1": ([], "No single column is called y. There are x."),
         "x=5": ([], "The values are 1, 12"),
     }
@@ -409,6 +422,30 @@ def test_a_confirmation_a_front_and_a_parent_are_shown(page, serve, tmp_path):
     assert [it > 0 for it in traces(page)[None]] == [True, True, False, False]
     page.get_by_text(f"trial {parent} of first").click()
     expect(page.locator(".drawer")).to_contain_text(re.compile(f"^{parent}.*again, under the seed"))
+
+
+def test_long_numbers_a_name_in_two_columns_and_a_log_scale_hide_nothing(tmp_path, serve, page):
+    run = ScriptedRun(tmp_path, "loss")
+    for number, kind in enumerate(("hinge", "log", "hinge", "log")):
+        metrics = {"loss": -1.23456789e-9 - number * 1.1e-17, "acc": 1 - (number + 1) * 1e-9}
+        run.trial({"loss": kind, "acc": number}, metrics | {"gain": 1 / 3})
+    run.close()
+    show(page, serve(tmp_path).url + "#view=trials")
+    cells = page.locator(".grid .body .numeric")
+    assert cells.evaluate_all("all => all.map((it) => it.scrollWidth - it.clientWidth)") == [0] * 4 * 7
+    page.get_by_label("Filter trials").fill("loss=hinge acc>0.5")
+    expect(page.locator(".hint")).to_have_text("acc is read as config/acc. There is also metrics/acc.")
+    expect(column(page, "Trial")).to_have_text(["abc_00002"])
+
+    page.get_by_label("Filter trials").fill("")
+    visit(page, "parameters")
+    drag_along(page, "config/loss", 0.02, 0.98)
+    drag_along(page, "metrics/loss", 0.2, 0.5)
+    expect(page.get_by_text("List 1 trial")).to_be_visible()
+
+    visit(page, "curves")
+    page.get_by_text("Log scale", exact=True).click()
+    expect(page.locator(".card", has_text="0 or less").locator("h2")).to_have_text(["loss"])
 
 
 def test_a_report_has_every_trial_that_it_names(tmp_path, page, command):

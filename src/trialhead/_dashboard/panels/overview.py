@@ -15,6 +15,7 @@ from trialhead._model.resources import describe, total
 from trialhead._present.literals import cell
 from trialhead._present.plots.common import identity
 from trialhead._present.plots.progress import history
+from trialhead._present.runs import best_of, own_objective
 from trialhead._present.tables import count_states
 from trialhead._present.text import one_line, printable
 from trialhead._present.why import verdict, why
@@ -24,7 +25,7 @@ MAX_LINKED_TRIALS = 6
 
 def head(run: FollowedRun, query: Query) -> dict[str, Any]:
     """What every view needs."""
-    view, best, objective = run.view, run.board.best(), run.state.spec.objective
+    view, objective = run.view, own_objective(run.view)
     first = next(iter(view.all_jobs), None)
     winner = view.state.confirmation and view.state.confirmation.winner
     trainer = first if view.kind == "train" else None
@@ -39,10 +40,12 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "sweep": view.state.only_sweep,
         "planned": view.spec.planned_jobs,
         "objective": objective and {"metric": objective.metric, "mode": objective.mode},
-        "objectives": [{"metric": it.metric, "mode": it.mode} for it in run.objectives],
+        "objectives": [
+            {"metric": it.metric, "mode": it.mode} for it in run.objectives or filter(None, [objective])
+        ],
         "front": [job.id for job in run.board.front()],
         "confirmed": winner and {"n": winner.n, "low": winner.low, "high": winner.high},
-        "best": best and _ranked(run, best),
+        "best": _best(run),
         "failed_but_better": (failed := run.board.failed_but_better()) and _ranked(run, failed),
         "metrics": run.metric_names(),
         "first_trial": first and first.id,
@@ -52,6 +55,15 @@ def head(run: FollowedRun, query: Query) -> dict[str, Any]:
         "reports": trainer.last_row.report.iteration if trainer and trainer.row_count else 0,
         "unreadable": [printable(text) for text in run.view.unreadable],
     }
+
+
+def _best(run: FollowedRun) -> dict[str, Any] | None:
+    """A sweep's best trial, or a trainer's best report."""
+    if run.view.kind == "tune":
+        return _ranked(run, job) if (job := run.board.best()) else None
+    objective = own_objective(run.view)
+    best = best_of(run.view, objective) if objective else None
+    return {**identity(run.view.every_job[best[0]]), "value": cell(best[1]), "repeats": 1} if best else None
 
 
 def _ranked(run: FollowedRun, job: Job) -> dict[str, Any]:

@@ -53,10 +53,11 @@ export function joined(lines, style) {
 /** The plot with its y axis on a log scale, and its `spans` kept. */
 export function withLogScale(plot) {
   const span = plot.spans?.yaxis;
-  const values = span && plot.data.flatMap((trace) => trace.y ?? trace.lines.flatMap(({ y }) => y));
-  const shown = values?.filter((it) => it > 0 && it <= span[1]).map(Math.log10);
+  const values = plot.data.flatMap((trace) => trace.y ?? trace.lines.flatMap(({ y }) => y));
+  const shown = span && values.filter((it) => it > 0 && it <= span[1]).map(Math.log10);
   const range = shown?.length ? [smallest(shown) - 0.1, largest(shown) + 0.1] : undefined;
-  return { ...plot, layout: { ...plot.layout, yaxis: { ...plot.layout.yaxis, type: "log", range } } };
+  const layout = { ...plot.layout, yaxis: { ...plot.layout.yaxis, type: "log", range } };
+  return { ...plot, layout, lacksValues: values.some((it) => it != null && it <= 0) };
 }
 
 /** The plot with its y axis kept to `span`, if there is one. */
@@ -120,7 +121,7 @@ function zoomTo(name, figure, spans, scales) {
   const numbers = AXES.flatMap((axis) => {
     const [low, high] = figure[axis].range;
     const range = shares[axis]?.map((share) => (low + share * (high - low)) * (scales?.[axis] ?? 1));
-    return (range ?? zoomOf(name)[axis])?.map((it) => Number(it.toPrecision(9))) ?? ["", ""];
+    return (range ?? zoomOf(name)[axis])?.map((it) => Number(it.toPrecision(13))) ?? ["", ""];
   });
   set({ [`zoom.${name}`]: numbers.join("_") });
 }
@@ -211,6 +212,7 @@ export function chart(name, usualHeight, plot, onClick) {
     ),
     figure && (zoom ? rezoom("Reset zoom", null) : plot.spans && rezoom("Show all", WHOLE)),
     plot?.legend?.length > 0 && legend(plot.legend),
+    plot?.lacksValues && h("p.note", "A log scale can't show the values that are 0 or less."),
   ];
 }
 

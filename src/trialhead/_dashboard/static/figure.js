@@ -115,7 +115,10 @@ function offTheChart(traces, y) {
 /** Its lines. A view gives them as they are, and Python as a template. */
 export function tooltipOf(trace, at, across = "") {
   const { hovertemplate, name, x, y } = trace;
-  const number = (value) => tickText(Number(value.toPrecision(7)));
+  function number(value) {
+    const rounded = Number(value.toPrecision(7));
+    return tickText(Number.isInteger(rounded) && Math.abs(value) < 1e6 ? value : rounded);
+  }
   if (!hovertemplate)
     return (
       trace.hovertext?.[at] ??

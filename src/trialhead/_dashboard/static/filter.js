@@ -6,17 +6,20 @@ import { exact, numberOf, textOf } from "th/format.js";
 const QUOTED = String.raw`"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'`;
 const BRACKETED = String.raw`[[({](?:[^[\](){}]|[[({][^[\](){}]*[\])}])*[\])}]`;
 const BARE_KEY = String.raw`[^\s=<>!,()"']+`;
-const VALUE = String.raw`${QUOTED}|${BRACKETED}|[^\s,|)]+`;
+const VALUE = String.raw`${QUOTED}|${BRACKETED}|[^\s,|)]+(?:,\d+(?![\w=<>!]))*`; // "1,000" is not 1.
 const CONDITION = String.raw`(${QUOTED}|${BARE_KEY})\s*([<>!=]=|[<>=])\s*((?:${VALUE})(?:\|(?:${VALUE}))*)?`;
 const TERM = new RegExp(String.raw`${CONDITION}|${QUOTED}|[^\s,()]+`, "g");
 const WORDS_OF_FINDINGS = [
   /^(\S+ of \S+|all \S+|both|the only) trials?\b/i,
   /^(they all have|it has|the best is|the same happened in)\b/i,
+  /(?<= failed) (before its first report|after [\d,]+ reports?)\b.*/,
   /\. Of (the|a sample of) [\d,]+ that .*| and [\d,]+ more\b| \(and \S+ other messages?\)| out of param_space\b.*/g,
 ];
 const FILLERS = new Set(["", "and", "trial", "trials", "with", "keep"]);
 const ORDERS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
+const INFINITIES = { inf: Infinity, "-inf": -Infinity };
 
+const sizeOf = (cell) => (Object.hasOwn(INFINITIES, cell) ? INFINITIES[cell] : numberOf(cell));
 const isQuoted = (text) => new RegExp(`^(${QUOTED})$`).test(text);
 const unquoted = (text) =>
   isQuoted(text) ? (textOf(text) ?? text.slice(1, -1).replace(/\\(.)/g, "$1")) : text;
@@ -54,27 +57,42 @@ export function select(text, rows, { columns, states, wordsOf }) {
 
   const [tests, hints, wantedStates, wantedNames] = [[], [], new Set(), new Set()];
   const holds = (word) => (row) => wordsOf(row).toLowerCase().includes(word.toLowerCase());
-  for (const term of termsOf(rest)) {
-    const [word, column] = [unquoted(unpunctuated(term.source)), term.key && columnFor(term.key, columns)];
+  const terms = termsOf(rest);
+  const wordAt = (place) => unpunctuated(terms[place]?.source ?? "").toLowerCase();
+  const isState = (place) => states.includes(wordAt(place));
+  const isNot = (place) => wordAt(place) === "not" && (isState(place + 1) || terms[place + 1]?.key);
+  for (const [place, term] of terms.entries()) {
+    if (isNot(place) || (wordAt(place) === "or" && isState(place - 1) && isState(place + 1))) continue;
+    if (wordAt(place) === "or" && (terms[place - 1]?.key || terms[place + 1]?.key)) {
+      hints.push('A row must meet every term, so "or" is left out. For any of several values, write x=1|2.');
+      continue;
+    }
+    const word = unquoted(unpunctuated(term.source));
+    const [column, ...namesakes] = term.key ? columnsFor(term, columns, rows) : [];
+    if (namesakes.length)
+      hints.push(`${term.key} is read as ${column.key}. There is also ${namesakes[0].key}.`);
     let test = holds(word);
     if (column) {
       const fault = faultOf(term);
       if (fault) hints.push(fault);
       test = fault ? null : testOf(term, column, rows);
     } else if (FILLERS.has(word.toLowerCase()) && !isQuoted(term.source)) test = null;
-    else if (states.includes(word.toLowerCase()) && !isQuoted(term.source))
-      test = !wantedStates.add(word.toLowerCase());
+    else if (isState(place))
+      test = isNot(place - 1) ? (row) => row.state === wordAt(place) : !wantedStates.add(wordAt(place));
     else if (rows.some((row) => row.id === word || row.label === word)) test = !wantedNames.add(word);
     if (!test) continue;
-    tests.push(test);
-    if (!rows.some(test)) hints.push(whyNone(term, column, columns, rows));
+    const isNegated = isNot(place - 1);
+    tests.push(isNegated ? (row) => !test(row) : test);
+    if (!rows.some(test) && !(isNegated && isState(place))) hints.push(whyNone(term, column, columns, rows));
   }
   if (wantedStates.size) tests.push((row) => wantedStates.has(row.state));
   if (wantedNames.size) tests.push((row) => wantedNames.has(row.id) || wantedNames.has(row.label));
   return { rows: tests.length ? rows.filter((row) => tests.every((test) => test(row))) : rows, hints };
 }
 
-function columnFor(key, columns) {
+/** A parameter and a metric may have one name. Those in which some row meets the term come first. */
+function columnsFor(term, columns, rows) {
+  const { key } = term;
   const ways = [
     (it) => it.group && it.title === key,
     (it) => it.key === key,
@@ -82,16 +100,20 @@ function columnFor(key, columns) {
     (it) => it.key.endsWith(`/${key}`),
   ];
   const found = ways.map((way) => columns.filter(way));
-  return found.find((matches, way) => matches.length === 1 || (matches.length && way < 3))?.[0];
+  const named = found.find((matches, way) => matches.length === 1 || (matches.length && way < 3)) ?? [];
+  if (named.length < 2 || faultOf(term)) return named;
+  const met = named.filter((column) => rows.some(testOf(term, column, rows)));
+  return met.length ? met : named;
 }
 
 function faultOf({ source, operator, values }) {
   if (!values) return `${source} needs a value.`;
-  if (ORDERS[operator] && Number.isNaN(numberOf(values[0]))) return `${source} needs a number.`;
+  if (ORDERS[operator] && (values.length > 1 || Number.isNaN(sizeOf(values[0]))))
+    return `${source} needs a number, as in 1000 or 0.5.`;
 }
 
 function testOf({ operator, values }, { value }, rows) {
-  if (ORDERS[operator]) return (row) => ORDERS[operator](numberOf(value(row)), Number(values[0]));
+  if (ORDERS[operator]) return (row) => ORDERS[operator](sizeOf(value(row)), sizeOf(values[0]));
   const tests = values.map((typed) => {
     const readings = readingsOf(typed).map((reading) => (row) => value(row) != null && reading(value(row)));
     return readings.find((reading) => rows.some(reading)) ?? readings[0];
@@ -104,6 +126,8 @@ function readingsOf(typed) {
   if (isQuoted(typed)) return [(cell) => (textOf(cell) ?? cell) === unquoted(typed)];
   const asText = (cell) => textOf(cell) === typed;
   if (Number.isNaN(numberOf(typed))) return [(cell) => canonical(cell) === canonical(typed) || asText(cell)];
+  // A seed may have more digits than a number here holds.
+  if (/^-?\d{16,}$/.test(typed)) return [(cell) => exact(cell) === typed, asText];
   const digits = Math.min(17, Math.max(4, typed.replace(/e.*|\D/gi, "").replace(/^0+/, "").length));
   const asRounded = (cell) =>
     /[.e]/i.test(typed) &&

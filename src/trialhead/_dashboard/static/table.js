@@ -7,7 +7,7 @@ import { exact, numberOf, short, someOf, sortedNumbers } from "th/format.js";
 import { get, getAll, set, toggled } from "th/route.js";
 import { card, csvButton, hintsOf, longName, searchBox } from "th/widgets.js";
 
-const ROW_PX = 34;
+const [ROW_PX, DIGIT_PX, PADDING_PX] = [34, 8.4, 20];
 const SPARE_ROWS = 8;
 const STEPS = { ArrowDown: 1, ArrowUp: -1, PageDown: 20, PageUp: -20, End: Infinity, Home: -Infinity };
 const collator = new Intl.Collator(undefined, { numeric: true });
@@ -83,6 +83,9 @@ function bodyRow(model, row, place, { onOpen, isMarked, pick }) {
       memo(`numbers ${column.key}`, () => sortedNumbers(model.rows.map(column.value)), model);
     const content =
       column.render?.(row) ?? (typeof value === "number" ? short(value, others()) : longName(value));
+    // A number that is cut short would read as another, so its column grows.
+    if (column.numeric && typeof content === "string")
+      column.width = Math.max(column.width, Math.ceil(PADDING_PX + DIGIT_PX * content.length));
     const attributes = { key: column.key, role: "cell", title: exact(value) || null };
     return h(column.numeric ? ".cell.numeric" : ".cell", attributes, content);
   });
@@ -132,6 +135,9 @@ function grid(model, rows, options) {
     redraw();
   }
 
+  const body = [...places]
+    .sort((a, b) => a - b)
+    .map((place) => rows[place] && bodyRow(model, rows[place], place, options));
   const widths = columns.map(({ width, grows = 1 }) => `minmax(${width}px, ${grows}fr)`);
   const least = columns.reduce((total, { width }) => total + width, options.pick ? 30 : 0);
   return h(
@@ -146,13 +152,7 @@ function grid(model, rows, options) {
       drawn: () => scrolled() !== top && redraw(),
     },
     headRow(columns, options),
-    h(
-      ".body",
-      { role: "rowgroup", style: `height: ${rows.length * ROW_PX}px`, onkeydown },
-      [...places]
-        .sort((a, b) => a - b)
-        .map((place) => rows[place] && bodyRow(model, rows[place], place, options)),
-    ),
+    h(".body", { role: "rowgroup", style: `height: ${rows.length * ROW_PX}px`, onkeydown }, body),
   );
 }
 

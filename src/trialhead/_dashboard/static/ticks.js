@@ -30,6 +30,6 @@ export const everyNth = (values, count) =>
   values.filter((_, it) => it % Math.ceil(values.length / count) === 0);
 
 export function tickText(value) {
-  const round = Number(value.toPrecision(12));
+  const round = Number(value.toPrecision(13));
   return Math.abs(round) >= 1e6 ? round.toExponential().replace("+", "") : exact(round);
 }

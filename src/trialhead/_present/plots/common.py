@@ -53,9 +53,9 @@ def dots(name: str, points: Sequence[tuple[Job, Any, Any]], tip: str, **marker: 
 
 
 def finite(value: Any) -> float | None:
-    """What can be plotted. Seven digits are more than a screen shows."""
+    """What can be plotted. Twelve digits leave out the noise of arithmetic, which an axis would magnify."""
     if isinstance(value, (int, float)) and abs(value) < 1e300:
-        return float(f"{value:.7g}") if abs(value) < 1e6 else float(value)
+        return float(f"{value:.12g}") if abs(value) < 1e6 else float(value)
     return None
 
 

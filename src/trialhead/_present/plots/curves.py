@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from itertools import chain
 from statistics import median_low
@@ -15,6 +16,7 @@ from trialhead._history.history import History
 from trialhead._history.leaderboard import Leaderboard
 from trialhead._history.parents import Point, curve_before
 from trialhead._model.events import Reported
+from trialhead._model.units import count_of
 from trialhead._model.values import lookup
 from trialhead._present.plots.common import (
     MAX_TIP,
@@ -59,7 +61,10 @@ def curves(run: History, board: Leaderboard, metric: str) -> Plot:
     steps = {"dtick": 1} if all(line["x"][-1] < 6 for line in lines) else {}
     layout = {"xaxis": titled("iteration" if run.kind == "tune" else "report", **steps)}
     plot |= {"layout": layout, "time_axis": titled(f"training time ({unit})"), "time_scale": scale}
-    drawn = (line for trace in plot["data"] if "lines" in trace["mode"] for line in trace["lines"])
+    drawn = [line for trace in plot["data"] if "lines" in trace["mode"] for line in trace["lines"]]
+    if broken := sum(None in line["y"] for line in drawn):
+        said = f"NaN or infinity is left out of {count_of(broken, 'curve')}"
+        plot["note"] = ". ".join(filter(None, (plot["note"], said)))
     return with_range(plot, *range_of_curves(drawn))
 
 
@@ -166,12 +171,16 @@ def _columns(values: Iterable[tuple[_Step, Any]], limit: int) -> dict[str, Any]:
 
 
 def _with_extremes(points: list[tuple[_Step, float]], limit: int) -> list[tuple[_Step, float]]:
-    """Keeps the lowest and highest point of each stretch, so that thinning never hides a spike."""
+    """Keeps the lowest and highest point of each stretch, so that thinning never hides a spike or a gap."""
     if len(points) <= limit:
         return points
     values, kept = [value for _, value in points], {0, len(points) - 1}
     stretches = limit // 2 - 1
     for number in range(stretches):
         stretch = range(number * len(points) // stretches, (number + 1) * len(points) // stretches)
-        kept |= {min(stretch, key=values.__getitem__), max(stretch, key=values.__getitem__)}
+        usable = [place for place in stretch if abs(values[place]) < math.inf]
+        if usable:
+            kept |= {min(usable, key=values.__getitem__), max(usable, key=values.__getitem__)}
+        if len(usable) < len(stretch):
+            kept.add(min(set(stretch).difference(usable)))
     return [points[place] for place in sorted(kept)]

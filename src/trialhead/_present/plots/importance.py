@@ -5,22 +5,26 @@ The forest is grown here, all trees a level at a time: importing scikit-learn's 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trialhead._diagnose.stats import ranks
 
 MIN_TRIALS = 15
 MIN_EXPLAINED = 0.1
+BY_LUCK = 5  # Of pure noise in n trials, a forest seldom explains more than this over n.
 FOLDS, TREES, DEPTH, LEAF = 3, 20, 10, 2
 SHUFFLED_ROWS, MAX_SHUFFLES = 500, 8  # For each parameter in each fold.
 
 
-def importance(table: list[list[float | None]], scores: list[float]) -> dict[str, Any]:
+def importance(
+    table: list[list[float | None]], scores: list[float], unordered: Sequence[int] = ()
+) -> dict[str, Any]:
     """Permutation importance in a random forest, on trials that the forest has not seen.
 
     It predicts ranks, so that one diverged trial can't decide the answer. `shares` is None where the
-    forest predicts too little for them to mean anything.
+    forest predicts too little for them to mean anything. The columns `unordered` hold numbers that only name
+    a choice.
     """
     answer = {"trials": len(scores), "needs": MIN_TRIALS, "explained": None, "shares": None}
     if len(scores) < MIN_TRIALS or not table[0]:
@@ -30,11 +34,15 @@ def importance(table: list[list[float | None]], scores: list[float]) -> dict[str
     import numpy as np
 
     # Trees see only order. A parameter that a trial lacks comes before all values.
-    x = np.array([ranks([-np.inf if it is None else it for it in its]) for its in zip(*table, strict=True)])
+    columns = zip(*table, strict=True)
+    ranked = np.array([ranks([-np.inf if it is None else it for it in its]) for its in columns])
     y, random = np.array(ranks(scores)), np.random.default_rng(0)
     folds = random.permutation(len(y)) % FOLDS
-    error, shuffled_errors = 0.0, np.zeros(len(x))
+    error, shuffled_errors = 0.0, np.zeros(len(ranked))
     for fold in range(FOLDS):
+        x = ranked.copy()
+        for column in unordered:
+            x[column] = _by_merit(x[column], y, folds != fold)
         predict = _forest(x[:, folds != fold], y[folds != fold], random)
         unseen, truth = x[:, folds == fold], y[folds == fold]
         error += np.square(predict(unseen) - truth).sum()
@@ -45,8 +53,16 @@ def importance(table: list[list[float | None]], scores: list[float]) -> dict[str
             shuffled_errors[column] += np.square(predict(copies) - np.tile(truth, shuffles)).sum() / shuffles
     explained = max(0.0, float(1 - error / np.square(y - y.mean()).sum()))
     gains = np.maximum(shuffled_errors - error, 0)
-    is_telling = explained >= MIN_EXPLAINED and gains.sum() > 0
+    is_telling = explained >= max(MIN_EXPLAINED, BY_LUCK / len(y)) and gains.sum() > 0
     return answer | {"explained": explained, "shares": (gains / gains.sum()).tolist() if is_telling else None}
+
+
+def _by_merit(choices: Any, y: Any, is_seen: Any) -> Any:
+    """Each choice as the mean rank of its seen trials, so that one cut parts the good from the bad."""
+    import numpy as np
+
+    _, codes = np.unique(choices, return_inverse=True)
+    return np.divide(np.bincount(codes, (y - y.mean()) * is_seen), np.bincount(codes, is_seen) + 1)[codes]
 
 
 def _forest(x: Any, y: Any, random: Any) -> Callable[[Any], Any]:

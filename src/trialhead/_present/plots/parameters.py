@@ -54,6 +54,7 @@ class _Axis:
         if len(numbers) < len(values):
             texts = dict.fromkeys([*map(_text, sorted(numbers)), *sorted(map(_text, values))])
             self._codes = {text: code for code, text in enumerate(texts)}
+        self.is_unordered = len({*map(_text, values)} - {*map(_text, numbers)}) > 2 if self._codes else False
         is_positive = self._codes is None and min(numbers) > 0
         self.is_log = is_positive and (max(numbers) >= LOG_ABOVE * min(numbers) if is_log is None else is_log)
         self.varies = len(self._codes or set(numbers)) > 1 or len(values) < len(configs)
@@ -108,7 +109,8 @@ def parameters(
     varying = [it for key in keys if (it := _Axis(key, list(configs.values()), is_log.get(key))).varies]
     axes = list(islice(varying, MAX_PARAMETERS))
     table = [[axis.place(configs[job.index]) for axis in axes] for job in fitted]
-    found = importance(table, [scores[job.index] for job in fitted])
+    unordered = [place for place, axis in enumerate(axes) if axis.is_unordered]
+    found = importance(table, [scores[job.index] for job in fitted], unordered)
 
     result = _result(metric, mode, drawn, [scores.get(job.index) for job in drawn])
     described = [axis.described([configs[job.index] for job in drawn]) for axis in axes]
@@ -150,7 +152,7 @@ def _result(metric: str, mode: Mode | None, jobs: list[Job], values: list[float 
 
 
 def _color_of(band: int | str) -> str:
-    return {FAILED: "failed", NO_RESULT: "paused"}.get(str(band), f"band-{band}")
+    return {FAILED: "failed", NO_RESULT: "series-5"}.get(str(band), f"band-{band}")
 
 
 def _slice(axis: dict[str, Any], result: dict[str, Any], jobs: list[Job]) -> Plot:

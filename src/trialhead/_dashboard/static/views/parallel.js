@@ -8,7 +8,7 @@ import { longName } from "th/widgets.js";
 
 const LEAST_DRAG = 0.015;
 const BEST_BAND = 4;
-const COLOURS = { failed: "failed", "no result": "paused" };
+const COLOURS = { failed: "failed", "no result": "series-5" };
 let drag = null; // `{name, from, to}`
 
 const upTo = (place) => `bottom: ${100 * place}%`;

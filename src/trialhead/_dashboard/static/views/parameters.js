@@ -32,9 +32,12 @@ function scalesOf({ axes, result, importance }) {
   const share = (axis) => importance.shares?.[axes.indexOf(axis)] ?? 0;
   const leading = axes.toSorted((a, b) => share(b) - share(a)).slice(0, MAX_AXES);
   const none = result.bands.includes("no result") ? "no result" : "failed";
+  const isShared = axes.some(({ name }) => name === result.name); // A drag must filter the right one.
+  const named = (axis, group) =>
+    isShared && axis.name === result.name ? { ...axis, name: `${group}/${axis.name}` } : axis;
   return [
-    ...axes.filter((axis) => leading.includes(axis)).map((axis) => scaleOf(axis, "not set")),
-    scaleOf({ ...result, name: result.name || "result" }, none),
+    ...axes.filter((axis) => leading.includes(axis)).map((axis) => scaleOf(named(axis, "config"), "not set")),
+    scaleOf(named({ ...result, name: result.name || "result" }, "metrics"), none),
   ];
 }
 
