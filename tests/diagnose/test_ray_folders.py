@@ -276,10 +276,13 @@ def test_a_killed_sweep_goes_on_with_rays_own_settings(copy_of):
     assert tune.Tuner.can_restore(run)
     tuner = tune.Tuner.restore(run, learns)
     assert tuner.get_results().get_best_result().config["depth"] == 2 and not (run / "_trialhead").exists()
+    drawn_by_ray = len(tuner.get_results())
     results = tuner.fit()
 
     assert [it.config["depth"] for it in results] == [1, 2] * 3 and not results.errors
-    assert len({(it.config["depth"], it.config["model"]["width"]) for it in results}) == 6
+    configs = [(it.config["depth"], it.config["model"]["width"]) for it in results]
+    ours = configs[drawn_by_ray:]  # Ray's own may repeat each other.
+    assert ours and all(configs.count(it) == 1 for it in ours)
     assert all(list(it.metrics_dataframe["step"]) == [1, 2, 3, 4] for it in results)
     assert [it.metrics.get("start") for it in results] == [None, None, 2, 0, 0, 0]
     assert {it.config["model"]["shape"] for it in results} == {(3, 3)}

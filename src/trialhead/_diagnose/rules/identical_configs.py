@@ -10,7 +10,7 @@ from trialhead._diagnose import wording as w
 from trialhead._diagnose.config_keys import entry, identity_of, path_of
 from trialhead._diagnose.facts import Facts
 from trialhead._diagnose.finding import Finding
-from trialhead._diagnose.trials import notes, outcome_of, search_facts
+from trialhead._diagnose.trials import MAX_SAMPLE, notes, outcome_of, search_facts
 from trialhead._history.catalog import JobList
 from trialhead._history.history import History
 from trialhead._model.units import count_of, listing
@@ -27,9 +27,12 @@ def check(run: History, facts: Facts, now: float) -> Iterator[Finding]:
     if len(jobs) < 2 or run.state.has_clones or jobs[0].parent:  # Then a config is not all that differs.
         return
     groups: dict[int, list[int]] = {}
-    for job in jobs:
-        groups.setdefault(hash(identity_of(job.config)), []).append(job.index)
     space = search_facts(run).get("space") or []
+    is_endless = any(domain.get("size") is None for domain in space)
+    for count, job in enumerate(jobs):
+        if is_endless and count == len(groups) == MAX_SAMPLE:  # A finite space may yet begin again.
+            return
+        groups.setdefault(hash(identity_of(job.config)), []).append(job.index)
     if (
         len(groups) == 1
         and all(domain.get("size") == 1 for domain in space)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from trialhead._engines.launchers.fork.template import anonymous_file
 from trialhead.rl import _models
 from trialhead.rl._generators import vllm_server
 from trialhead.rl._generators.protocol import NamedWeights, in_buckets
@@ -46,7 +47,7 @@ class VLLMGenerator:
         self._lora = _models.lora_config(spec) if spec.lora else None
         self._waiting: list[tuple[int, list[int], dict[str, Any]]] = []
         arguments = _engine_arguments(spec, settings, device, sleeps, self._lora)
-        self._memory = os.memfd_create("trialhead-weights")
+        self._memory = anonymous_file()
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         with theirs:

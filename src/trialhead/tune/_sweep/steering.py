@@ -77,7 +77,8 @@ class SweepSteering:
         proposal = self.proposal(trial_id, given, index)
         self._check_resources(proposal.config)
         shown = flatten(self._run.objects.capture(proposal.config))
-        keys = (key for key in map(key_of, proposal.varied) if key in shown)
+        varied = tuple(f"{key}/" for key in map(key_of, proposal.varied))
+        keys = (key for key in shown if f"{key}/".startswith(varied))
         pairs = listing([f"{key}={shown[key]!r:.40}" for key in keys], 10)
         is_paused = state.steering and state.steering.paused_at is not None
         when = "first once the sweep is resumed" if is_paused else "next"
