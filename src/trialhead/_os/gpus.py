@@ -88,10 +88,10 @@ def nvidia_model(name: str) -> str:
 
 
 def _read_nvidia() -> list[Gpu]:
-    from _ctypes import dlopen
+    import ctypes
 
     try:
-        dlopen("libnvidia-ml.so.1")  # A machine without the driver is spared the imports.
+        ctypes.CDLL("libnvidia-ml.so.1")  # A machine without the driver is spared the import.
     except OSError:
         return []
     import pynvml as nvml
