@@ -308,8 +308,7 @@ class Executor:
             self._log("The policy", "asks for", command)
         match command:
             case cmd.Submit():
-                *fields, if_too_large, parent = astuple(command)
-                fields.append(parent)
+                *fields, if_too_large = astuple(command)
                 try:
                     run.record(ev.JobSubmitted(t, *fields))
                 except RecordRefusedError as error:

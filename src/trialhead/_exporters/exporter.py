@@ -65,7 +65,7 @@ class Exporter:
     def observe(self, event: Any) -> None:
         if type(event) in _CHANGES_FILES:
             job = self._run.job(event.job)
-            if files := self._files[job.id] if job.id in self._dirty else self._files_of(job):
+            if files := self._files_of(job):
                 files.observe(job, event)
                 self._unwritten_events += 1
                 self._latest = files

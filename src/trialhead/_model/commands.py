@@ -32,8 +32,8 @@ class Submit(Command):
     varied: Values = {}
     tag: str = ""
     suggestion: Values | None = None
-    if_too_large: str = ""  # The error's text, should the journal refuse it.
     parent: Parent | None = None
+    if_too_large: str = ""  # The error's text, should the journal refuse it.
 
 
 class Stop(Command):

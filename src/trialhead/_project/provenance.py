@@ -74,8 +74,10 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def start_git_status(folders: Iterable[str], started: GitCall | None = None) -> GitCall | None:
     """For the first folder that is in a repository. `started` is an earlier guess at that."""
     top = next(filter(None, map(_repository_of, folders)), None)
-    if top is None or (started and started.top == top):
-        return started if top else None
+    if top is None:
+        return None
+    if started and started.top == top:
+        return started
     return GitCall(top, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "-unormal")
 
 

@@ -347,8 +347,8 @@ class TunePolicy:
             varied,
             tag,
             suggestion,
-            str(too_large),
             proposal.parent,
+            str(too_large),
         )
         if self._scheduler_chooses and (drawn := objects.capture(trial.config)) != config:
             kept, reason = trial.config, Reason("scheduler", "the scheduler filled in its config")
